@@ -1,0 +1,422 @@
+//! A parsed 64-bit little-endian ELF file. Addresses are the file's own virtual addresses.
+//!
+//! Opening reads only the headers; each index is built when it is first needed.
+
+use std::fs::File;
+use std::hash::BuildHasher;
+use std::ops::Range;
+use std::sync::{Once, OnceLock};
+
+use anyhow::{Context, Result};
+use gimli::UnwindSection;
+use memmap2::Mmap;
+use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
+use object::read::elf::{FileHeader, ProgramHeader, SectionHeader, SectionTable, Sym, SymbolTable};
+use object::{LittleEndian as LE, SymbolIndex, elf};
+use rustc_hash::FxBuildHasher;
+
+type Header = elf::FileHeader64<LE>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Symbol {
+    pub address: u64,
+    pub size: u64,
+}
+
+/// What the dynamic linker puts in an entry of the global offset table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Slot<'a> {
+    /// An address in this image, unless another object interposes the symbol.
+    Local(u64),
+    Import(&'a str),
+}
+
+/// The part of a loadable segment that the file holds.
+struct Segment {
+    address: u64,
+    offset: u64,
+    size: u64,
+}
+
+/// A defined symbol's place, under the hash of its name.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Named {
+    hash: u32,
+    table: u8,
+    index: u32,
+}
+
+pub struct Image {
+    bytes: Box<dyn AsRef<[u8]> + Send + Sync>,
+    machine: u16,
+    segments: Vec<Segment>,
+    names: OnceLock<Vec<Named>>,
+    functions: OnceLock<Vec<Range<u64>>>,
+    relocations: OnceLock<Vec<elf::Rela64<LE>>>,
+}
+
+impl Image {
+    pub fn open(file: &File) -> Result<Self> {
+        Self::parse(Box::new(map(file).context("cannot map the file")?))
+    }
+
+    pub fn from_bytes(bytes: Vec<u8>) -> Result<Self> {
+        Self::parse(Box::new(bytes))
+    }
+
+    fn parse(bytes: Box<dyn AsRef<[u8]> + Send + Sync>) -> Result<Self> {
+        let data = (*bytes).as_ref();
+        let header = Header::parse(data).context("not a 64-bit ELF file")?;
+        header.endian().context("not a little-endian ELF file")?;
+        let segments = header
+            .program_headers(LE, data)
+            .context("damaged ELF program headers")?
+            .iter()
+            .filter(|segment| segment.p_type(LE) == elf::PT_LOAD)
+            .map(|segment| Segment {
+                address: segment.p_vaddr(LE),
+                offset: segment.p_offset(LE),
+                size: segment.p_filesz(LE),
+            })
+            .collect();
+        Ok(Self {
+            machine: header.e_machine(LE),
+            segments,
+            bytes,
+            names: OnceLock::new(),
+            functions: OnceLock::new(),
+            relocations: OnceLock::new(),
+        })
+    }
+
+    pub fn data(&self) -> &[u8] {
+        (*self.bytes).as_ref()
+    }
+
+    pub fn is_x86_64(&self) -> bool {
+        self.machine == elf::EM_X86_64
+    }
+
+    pub fn soname(&self) -> Option<&str> {
+        let table = self.sections().dynamic_table(LE, self.data()).ok()?;
+        let entry = table.iter().find(|entry| entry.tag == elf::DT_SONAME)?;
+        str::from_utf8(table.string(entry).ok()?).ok()
+    }
+
+    pub fn build_id(&self) -> Option<&[u8]> {
+        let data = self.data();
+        let segments = Header::parse(data).ok()?.program_headers(LE, data).ok()?;
+        segments
+            .iter()
+            .filter_map(|segment| segment.notes(LE, data).ok()?)
+            .flat_map(|notes| notes.map_while(Result::ok))
+            .find(|note| {
+                note.name() == elf::ELF_NOTE_GNU && note.n_type(LE) == elf::NT_GNU_BUILD_ID
+            })
+            .map(|note| note.desc())
+    }
+
+    /// The definition of `name`; an exported one wins over a local one.
+    pub fn symbol(&self, name: &str) -> Option<Symbol> {
+        let tables = self.symbol_tables();
+        let names = self.names.get_or_init(|| index_names(&tables));
+        let hash = hash_name(name);
+        names[names.partition_point(|named| named.hash < hash)..]
+            .iter()
+            .take_while(|named| named.hash == hash)
+            .find_map(|named| {
+                let table = &tables[usize::from(named.table)];
+                let symbol = table.symbol(SymbolIndex(named.index as usize)).ok()?;
+                definition(symbol).filter(|_| name_of(table, symbol) == Some(name))
+            })
+    }
+
+    /// Every named symbol, with `None` for an import. One that is in both tables comes twice.
+    pub fn symbols(&self) -> impl Iterator<Item = (&str, Option<Symbol>)> {
+        self.symbol_tables().into_iter().flat_map(|table| {
+            table
+                .iter()
+                .filter(|symbol| symbol.is_undefined(LE) || definition(symbol).is_some())
+                .filter_map(move |symbol| Some((name_of(&table, symbol)?, definition(symbol))))
+        })
+    }
+
+    /// A section's address and contents.
+    pub fn section(&self, name: &str) -> Option<(u64, &[u8])> {
+        let (_, section) = self.sections().section_by_name(LE, name.as_bytes())?;
+        Some((section.sh_addr(LE), section.data(LE, self.data()).ok()?))
+    }
+
+    /// The file's bytes from `address` to the end of its segment.
+    pub fn bytes_at(&self, address: u64) -> Option<&[u8]> {
+        let segment = self.segment_at(address)?;
+        let contents = self.data().get(usize::try_from(segment.offset).ok()?..)?;
+        let contents = contents.get(..usize::try_from(segment.size).ok()?)?;
+        contents.get((address - segment.address) as usize..)
+    }
+
+    pub fn file_offset(&self, address: u64) -> Option<u64> {
+        let segment = self.segment_at(address)?;
+        segment.offset.checked_add(address - segment.address)
+    }
+
+    pub fn address_of_offset(&self, offset: u64) -> Option<u64> {
+        self.segments.iter().find_map(|segment| {
+            let inside = offset
+                .checked_sub(segment.offset)
+                .filter(|&inside| inside < segment.size)?;
+            segment.address.checked_add(inside)
+        })
+    }
+
+    /// The function that holds `address`, by the symbols, or else by the unwind tables.
+    pub fn function_at(&self, address: u64) -> Option<Range<u64>> {
+        let functions = self.functions.get_or_init(|| self.index_functions());
+        functions[..functions.partition_point(|function| function.start <= address)]
+            .last()
+            .filter(|function| function.contains(&address))
+            .cloned()
+            .or_else(|| self.unwind_entry_at(address))
+    }
+
+    /// What the global offset table holds at `address` once the image is loaded.
+    pub fn slot(&self, address: u64) -> Option<Slot<'_>> {
+        let relocations = self.relocations.get_or_init(|| self.index_relocations());
+        let found = relocations.binary_search_by_key(&address, |entry| entry.r_offset.get(LE));
+        let relocation = &relocations[found.ok()?];
+        let addend = relocation.r_addend.get(LE);
+        if matches!(
+            relocation.r_type(LE, false),
+            elf::R_X86_64_RELATIVE | elf::R_AARCH64_RELATIVE
+        ) {
+            return Some(Slot::Local(addend.cast_unsigned()));
+        }
+        let [table, _] = self.symbol_tables();
+        let symbol = table
+            .symbol(SymbolIndex(relocation.r_sym(LE, false) as usize))
+            .ok()?;
+        match definition(symbol) {
+            // An indirect function's address is that of its resolver, not what the slot gets.
+            Some(found) if symbol.st_type() != elf::STT_GNU_IFUNC => {
+                Some(Slot::Local(found.address.wrapping_add_signed(addend)))
+            }
+            _ => name_of(&table, symbol).map(Slot::Import),
+        }
+    }
+
+    fn segment_at(&self, address: u64) -> Option<&Segment> {
+        self.segments.iter().find(|segment| {
+            address
+                .checked_sub(segment.address)
+                .is_some_and(|inside| inside < segment.size)
+        })
+    }
+
+    fn sections(&self) -> SectionTable<'_, Header> {
+        Header::parse(self.data())
+            .and_then(|header| header.sections(LE, self.data()))
+            .unwrap_or_default()
+    }
+
+    fn symbol_tables(&self) -> [SymbolTable<'_, Header>; 2] {
+        let sections = self.sections();
+        [elf::SHT_DYNSYM, elf::SHT_SYMTAB]
+            .map(|kind| sections.symbols(LE, self.data(), kind).unwrap_or_default())
+    }
+
+    fn index_functions(&self) -> Vec<Range<u64>> {
+        let mut functions: Vec<_> = self
+            .symbol_tables()
+            .iter()
+            .flat_map(SymbolTable::iter)
+            .filter(|symbol| matches!(symbol.st_type(), elf::STT_FUNC | elf::STT_GNU_IFUNC))
+            .filter_map(definition)
+            .filter(|symbol| symbol.size > 0)
+            .map(|symbol| symbol.address..symbol.address.saturating_add(symbol.size))
+            .collect();
+        functions.sort_unstable_by_key(|function| (function.start, function.end));
+        functions.dedup();
+        functions
+    }
+
+    fn index_relocations(&self) -> Vec<elf::Rela64<LE>> {
+        let tables = [".got", ".got.plt"].map(|name| {
+            self.section(name).map_or(0..0, |(address, bytes)| {
+                address..address.saturating_add(bytes.len() as u64)
+            })
+        });
+        let sections = self.sections();
+        let mut relocations: Vec<_> = [".rela.dyn", ".rela.plt"]
+            .iter()
+            .filter_map(|name| sections.section_by_name(LE, name.as_bytes()))
+            .filter_map(|(_, section)| section.rela(LE, self.data()).ok()?)
+            .flat_map(|(entries, _)| entries)
+            .filter(|entry| {
+                tables
+                    .iter()
+                    .any(|table| table.contains(&entry.r_offset.get(LE)))
+            })
+            .copied()
+            .collect();
+        relocations.sort_unstable_by_key(|entry| entry.r_offset.get(LE));
+        relocations
+    }
+
+    fn unwind_entry_at(&self, address: u64) -> Option<Range<u64>> {
+        let (frames_address, frames) = self.section(".eh_frame")?;
+        let frames = gimli::EhFrame::new(frames, gimli::LittleEndian);
+        let bases = gimli::BaseAddresses::default().set_eh_frame(frames_address);
+        let cie = gimli::EhFrame::cie_from_offset;
+        let entry = match self.section(".eh_frame_hdr") {
+            Some((index_address, index)) => {
+                let bases = bases.set_eh_frame_hdr(index_address);
+                let index = gimli::EhFrameHdr::new(index, gimli::LittleEndian)
+                    .parse(&bases, 8)
+                    .ok()?;
+                index
+                    .table()?
+                    .fde_for_address(&frames, &bases, address, cie)
+                    .ok()?
+            }
+            None => frames.fde_for_address(&bases, address, cie).ok()?,
+        };
+        Some(entry.initial_address()..entry.end_address())
+    }
+}
+
+/// Maps a file that its owner may truncate: a page that is gone then reads as zeros.
+fn map(file: &File) -> std::io::Result<Mmap> {
+    static HANDLER: Once = Once::new();
+    HANDLER.call_once(|| {
+        let handler = SigHandler::SigAction(replace_lost_page);
+        let action = SigAction::new(handler, SaFlags::SA_ONSTACK, SigSet::empty());
+        // SAFETY: the handler only makes system calls. SIGBUS may be caught, so this cannot fail.
+        let _ = unsafe { sigaction(Signal::SIGBUS, &action) };
+    });
+    // SAFETY: the mapping is only read, with bounds checks against its fixed length, so a change
+    // to the file gives wrong answers about that file and no more.
+    unsafe { Mmap::map(file) }
+}
+
+extern "C" fn replace_lost_page(signal: i32, info: *mut libc::siginfo_t, _: *mut libc::c_void) {
+    // SAFETY: the kernel passes a valid `info`. With BUS_ADRERR its address is in a page of a file
+    // mapping that has no contents any more, so replacing that page destroys nothing.
+    unsafe {
+        let size = libc::getauxval(libc::AT_PAGESZ) as usize;
+        let page = (*info).si_addr().map_addr(|address| address & !(size - 1));
+        let flags = libc::MAP_FIXED | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+        if (*info).si_code != libc::BUS_ADRERR
+            || libc::mmap(page, size, libc::PROT_READ, flags, -1, 0) == libc::MAP_FAILED
+        {
+            libc::signal(signal, libc::SIG_DFL);
+            libc::raise(signal);
+        }
+    }
+}
+
+fn index_names(tables: &[SymbolTable<'_, Header>; 2]) -> Vec<Named> {
+    let mut names = Vec::new();
+    for (table, symbols) in (0..).zip(tables) {
+        for (index, symbol) in (0..u32::MAX).zip(symbols.iter()) {
+            if let Some(name) = definition(symbol).and_then(|_| name_of(symbols, symbol)) {
+                names.push(Named {
+                    hash: hash_name(name),
+                    table,
+                    index,
+                });
+            }
+        }
+    }
+    names.sort_unstable();
+    names
+}
+
+fn hash_name(name: &str) -> u32 {
+    FxBuildHasher.hash_one(name) as u32
+}
+
+/// A symbol's name without its `@VERSION`.
+fn name_of<'a>(table: &SymbolTable<'a, Header>, symbol: &elf::Sym64<LE>) -> Option<&'a str> {
+    let name = str::from_utf8(table.symbol_name(LE, symbol).ok()?).ok()?;
+    let name = name.split_once('@').map_or(name, |(name, _)| name);
+    (!name.is_empty()).then_some(name)
+}
+
+fn definition(symbol: &elf::Sym64<LE>) -> Option<Symbol> {
+    let placed = !matches!(symbol.st_shndx(LE), elf::SHN_UNDEF | elf::SHN_ABS);
+    let named = !matches!(symbol.st_type(), elf::STT_SECTION | elf::STT_FILE);
+    (placed && named).then(|| Symbol {
+        address: symbol.st_value(LE),
+        size: symbol.st_size(LE),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use super::*;
+
+    fn libc_path() -> String {
+        let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+        let line = maps
+            .lines()
+            .find(|line| line.ends_with("/libc.so.6"))
+            .unwrap();
+        line.split_whitespace().last().unwrap().to_owned()
+    }
+
+    #[test]
+    fn finds_the_functions_of_a_stripped_library() {
+        let image = Image::open(&File::open(libc_path()).unwrap()).unwrap();
+        assert_eq!(image.soname(), Some("libc.so.6"));
+        assert_eq!(image.build_id().unwrap().len(), 20);
+        let Symbol { address, size } = image.symbol("getenv").unwrap();
+        assert_eq!(
+            image.function_at(address + 1),
+            Some(address..address + size)
+        );
+        assert_eq!(
+            image.unwind_entry_at(address + 1),
+            Some(address..address + size)
+        );
+        assert_eq!(
+            image.address_of_offset(image.file_offset(address).unwrap()),
+            Some(address)
+        );
+        assert_eq!(image.symbol("getenv_"), None);
+    }
+
+    #[test]
+    fn tells_imports_from_definitions() {
+        let image = Image::open(&File::open(libc_path()).unwrap()).unwrap();
+        assert!(
+            image
+                .symbols()
+                .any(|symbol| symbol == ("_rtld_global", None))
+        );
+        let (start, table) = image.section(".got").unwrap();
+        let slots: Vec<_> = (0..table.len() as u64)
+            .filter_map(|at| image.slot(start + at))
+            .collect();
+        assert!(slots.contains(&Slot::Import("_rtld_global")));
+        assert!(slots.contains(&Slot::Local(image.symbol("stdout").unwrap().address)));
+    }
+
+    #[test]
+    fn survives_the_truncation_of_its_file() {
+        let mut file = tempfile::tempfile().unwrap();
+        file.write_all(&std::fs::read(libc_path()).unwrap())
+            .unwrap();
+        let image = Image::open(&file).unwrap();
+        let address = image.symbol("getenv").unwrap().address;
+        file.set_len(0).unwrap();
+        assert_eq!(image.bytes_at(address).unwrap()[..4], [0; 4]);
+        assert_eq!(image.symbol("getenv"), None);
+    }
+
+    #[test]
+    fn refuses_what_is_not_elf() {
+        assert!(Image::from_bytes(b"#!/bin/sh\n".to_vec()).is_err());
+    }
+}
