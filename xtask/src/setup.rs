@@ -1,0 +1,147 @@
+//! Installs what a task needs and the machine lacks, and says so.
+
+use std::env;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use nix::unistd::geteuid;
+use xshell::{Cmd, Shell, cmd};
+
+use crate::workspace;
+
+/// The linker reads rustc's bitcode, so this follows the LLVM of the workspace's `rust-version`.
+const LLVM: &str = "22";
+const BPF_LINKER: &str = "0.13.0";
+
+/// Runs `env` as root; the caller adds variables and the command.
+pub fn as_root(sh: &Shell) -> Cmd<'_> {
+    if geteuid().is_root() {
+        cmd!(sh, "env")
+    } else {
+        cmd!(sh, "sudo env")
+    }
+}
+
+pub fn on_path(program: &str) -> bool {
+    let path = env::var_os("PATH").unwrap_or_default();
+    env::split_paths(&path).any(|folder| folder.join(program).is_file())
+}
+
+/// Installs those of these Debian packages that are missing. Other systems get their names.
+pub fn packages(sh: &Shell, wanted: &[&str]) -> Result<()> {
+    if !on_path("apt-get") {
+        eprintln!("This needs what Debian packages as: {}", wanted.join(" "));
+        return Ok(());
+    }
+    let mut missing = wanted.to_vec();
+    missing.retain(|package| !is_installed(sh, package));
+    if missing.is_empty() {
+        return Ok(());
+    }
+    let names = missing.join(" ");
+    eprintln!("Installing Debian packages: {names}");
+    let apt = || {
+        as_root(sh)
+            .args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"])
+            .args(["-o", "DPkg::Lock::Timeout=300", "-o", "Acquire::Retries=3"])
+    };
+    // One unreachable source fails the update, though the others may have all that we need.
+    if let Err(error) = apt().arg("update").run() {
+        eprintln!("warning: {error}");
+    }
+    let install = apt().args(["install", "--yes", "--no-install-recommends"]);
+    install
+        .args(missing)
+        .run()
+        .with_context(|| format!("cannot install {names}"))
+}
+
+fn is_installed(sh: &Shell, package: &str) -> bool {
+    cmd!(sh, "dpkg-query --show --showformat")
+        .args(["${db:Status-Status}\n", package])
+        .ignore_stderr()
+        .read()
+        .is_ok_and(|states| states.lines().any(|state| state == "installed"))
+}
+
+/// Creates a conda-forge environment under the cache, unless an earlier run completed it.
+pub fn conda_prefix(sh: &Shell, folder: &str, package: &str) -> Result<PathBuf> {
+    let prefix = workspace::cache_dir()?.join(folder);
+    let name = package.split_once('=').map_or(package, |(name, _)| name);
+    let records = sh.read_dir(prefix.join("conda-meta")).unwrap_or_default();
+    let mut records = records.iter().filter_map(|path| path.file_name()?.to_str());
+    if records.any(|record| record.rsplitn(3, '-').nth(2) == Some(name)) {
+        return Ok(prefix);
+    }
+    ensure!(
+        on_path("micromamba"),
+        "cannot fetch conda-forge's {package}; install micromamba"
+    );
+    eprintln!("Installing conda-forge's {package} in {}", prefix.display());
+    sh.remove_path(&prefix)?;
+    cmd!(sh, "micromamba create --yes --quiet --prefix {prefix}")
+        .args(["--override-channels", "--channel", "conda-forge", package])
+        .run()?;
+    Ok(prefix)
+}
+
+/// Debian's folder for LLVM's tools. Elsewhere it is empty, which leaves them to `PATH`.
+pub fn llvm_bin() -> PathBuf {
+    let debian = PathBuf::from(format!("/usr/lib/llvm-{LLVM}/bin"));
+    if debian.is_dir() {
+        debian
+    } else {
+        PathBuf::new()
+    }
+}
+
+pub fn bpf_linker(sh: &Shell) -> Result<PathBuf> {
+    packages(
+        sh,
+        &[&format!("llvm-{LLVM}-dev"), &format!("libpolly-{LLVM}-dev")],
+    )?;
+    let cache = workspace::cache_dir()?;
+    let linker = cache.join("bin/bpf-linker");
+    let version = cmd!(sh, "{linker} --version").ignore_stderr().read();
+    if version.is_ok_and(|version| version.contains(BPF_LINKER)) {
+        return Ok(linker);
+    }
+    eprintln!("Building bpf-linker {BPF_LINKER} in {}", cache.display());
+    let mut path = vec![llvm_bin()];
+    path.retain(|folder| folder.is_dir());
+    path.extend(env::split_paths(&env::var_os("PATH").unwrap_or_default()));
+    cmd!(
+        sh,
+        "cargo install bpf-linker@{BPF_LINKER} --locked --force --root {cache}"
+    )
+    .args([
+        "--no-default-features",
+        "--features",
+        &format!("llvm-{LLVM}"),
+    ])
+    .env("PATH", env::join_paths(path)?)
+    .run()?;
+    Ok(linker)
+}
+
+/// The source of this toolchain's standard library.
+pub fn rust_library_source(sh: &Shell) -> Result<PathBuf> {
+    let library = |prefix: &Path| prefix.join("lib/rustlib/src/rust/library");
+    let in_sysroot = library(cmd!(sh, "rustc --print sysroot").read()?.as_ref());
+    if in_sysroot.is_dir() {
+        return Ok(in_sysroot);
+    }
+    let version = cmd!(sh, "rustc --version").read()?;
+    let version = version.split(' ').nth(1).context("rustc gave no version")?;
+    let folder = format!("rust-src-{version}");
+    if !workspace::cache_dir()?.join(&folder).is_dir() {
+        eprintln!("Installing rust-src");
+        let rustup = cmd!(sh, "rustup component add rust-src").ignore_stderr();
+        if rustup.run().is_ok() && in_sysroot.is_dir() {
+            return Ok(in_sysroot);
+        }
+    }
+    let prefix = conda_prefix(sh, &folder, &format!("rust-src={version}"))
+        .context("`rustup component add rust-src` failed, and so did its stand-in")?;
+    Ok(library(&prefix))
+}

@@ -1,0 +1,29 @@
+//! Where things are.
+
+use std::env;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use xshell::Shell;
+
+pub fn root() -> &'static Path {
+    let xtask = Path::new(env!("CARGO_MANIFEST_DIR"));
+    xtask.parent().expect("xtask lies inside the workspace")
+}
+
+pub fn target_dir() -> PathBuf {
+    root().join(env::var_os("CARGO_TARGET_DIR").unwrap_or_else(|| "target".into()))
+}
+
+/// Holds the tools that are too slow to fetch or build for each checkout.
+pub fn cache_dir() -> Result<PathBuf> {
+    let home = env::home_dir().context("cannot find the home folder; set HOME")?;
+    Ok(home.join(".cache/kpx-dev"))
+}
+
+/// A shell in the workspace's root.
+pub fn shell() -> Result<Shell> {
+    let sh = Shell::new()?;
+    sh.change_dir(root());
+    Ok(sh)
+}
