@@ -1,14 +1,17 @@
 //! Where things are.
 
 use std::env;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use xshell::Shell;
 
-pub fn root() -> &'static Path {
-    let xtask = Path::new(env!("CARGO_MANIFEST_DIR"));
-    xtask.parent().expect("xtask lies inside the workspace")
+pub fn root() -> PathBuf {
+    // Checkouts that share a target folder share this binary, so Cargo's word at run time counts.
+    let xtask = env::var_os("CARGO_MANIFEST_DIR");
+    let mut folder = PathBuf::from(xtask.unwrap_or_else(|| env!("CARGO_MANIFEST_DIR").into()));
+    folder.pop();
+    folder
 }
 
 pub fn target_dir() -> PathBuf {
