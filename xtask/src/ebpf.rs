@@ -48,6 +48,16 @@ pub fn build(sh: &Shell, only: Option<Arch>, check: bool) -> Result<()> {
     Ok(())
 }
 
+/// The probes' code is compiled only for BPF, so the host's clippy never sees it.
+pub fn clippy(sh: &Shell) -> Result<()> {
+    let toolchain = Toolchain::install(sh)?;
+    for &arch in Arch::value_variants() {
+        let clippy = toolchain.cargo(sh, "clippy", arch)?;
+        clippy.args(["--", "-D", "warnings"]).run()?;
+    }
+    Ok(())
+}
+
 struct Toolchain {
     linker: PathBuf,
     rust_library: PathBuf,

@@ -1,8 +1,11 @@
 //! `cargo xtask`: the project's development tasks. Each installs what it needs.
 
+mod demo;
 mod ebpf;
+mod lint;
 mod reproducible;
 mod setup;
+mod test;
 mod workspace;
 
 use std::process::ExitCode;
@@ -12,6 +15,16 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask", about)]
 enum Task {
+    /// Build kpx-trace, start an imbalanced MPI job and attach to it
+    Demo,
+    /// Run the linters, the unit tests and, as root, the end-to-end tests
+    Test {
+        /// Also test with conda-forge's Open MPI 4 and 5, MPICH 4 and 5, and Intel MPI
+        #[arg(long)]
+        all_mpi: bool,
+        /// Only run the tests whose names contain this
+        filter: Option<String>,
+    },
     /// Compile the probes into kpx-user/bpf
     BuildEbpf {
         /// Only this architecture
@@ -30,6 +43,8 @@ fn run() -> anyhow::Result<()> {
     let task = Task::parse();
     let sh = workspace::shell()?;
     match task {
+        Task::Demo => demo::run(&sh),
+        Task::Test { all_mpi, filter } => test::run(&sh, all_mpi, filter.as_deref()),
         Task::BuildEbpf { arch, check } => ebpf::build(&sh, arch, check),
     }
 }

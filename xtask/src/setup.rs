@@ -1,6 +1,7 @@
 //! Installs what a task needs and the machine lacks, and says so.
 
 use std::env;
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -13,12 +14,40 @@ use crate::workspace;
 const LLVM: &str = "22";
 const BPF_LINKER: &str = "0.13.0";
 
-/// Runs `env` as root; the caller adds variables and the command.
-pub fn as_root(sh: &Shell) -> Cmd<'_> {
+/// The words that run as root the variables and the command that follow them.
+fn root_prefix() -> &'static [&'static str] {
     if geteuid().is_root() {
-        cmd!(sh, "env")
+        &["env"]
     } else {
-        cmd!(sh, "sudo env")
+        &["sudo", "env"]
+    }
+}
+
+pub fn as_root(sh: &Shell) -> Cmd<'_> {
+    let prefix = root_prefix();
+    sh.cmd(prefix[0]).args(&prefix[1..])
+}
+
+/// Cargo's options to build as this user, and run the result as root with these variables.
+pub fn cargo_runs_as_root(variables: &[(&str, OsString)]) -> [String; 2] {
+    let prefix = root_prefix().iter().map(ToString::to_string);
+    let settings = variables
+        .iter()
+        .map(|(name, value)| format!("{name}={}", value.display()));
+    let runner: Vec<String> = prefix.chain(settings).collect();
+    [
+        "--config".into(),
+        format!("target.'cfg(unix)'.runner={runner:?}"),
+    ]
+}
+
+/// Debian adds a suffix, as the plain name may be MPICH's.
+pub fn open_mpi_tool(name: &str) -> String {
+    let debian = format!("{name}.openmpi");
+    if on_path(&debian) {
+        debian
+    } else {
+        name.into()
     }
 }
 
@@ -56,12 +85,31 @@ pub fn packages(sh: &Shell, wanted: &[&str]) -> Result<()> {
         .with_context(|| format!("cannot install {names}"))
 }
 
+pub fn packages_listed_in(sh: &Shell, file: &str) -> Result<()> {
+    packages(
+        sh,
+        &sh.read_file(file)?.split_whitespace().collect::<Vec<_>>(),
+    )
+}
+
 fn is_installed(sh: &Shell, package: &str) -> bool {
     cmd!(sh, "dpkg-query --show --showformat")
         .args(["${db:Status-Status}\n", package])
         .ignore_stderr()
         .read()
         .is_ok_and(|states| states.lines().any(|state| state == "installed"))
+}
+
+pub fn cargo_component(sh: &Shell, subcommand: &str, component: &str) -> Result<()> {
+    if cmd!(sh, "cargo {subcommand} --version")
+        .ignore_stderr()
+        .read()
+        .is_err()
+    {
+        eprintln!("Installing {component}");
+        cmd!(sh, "rustup component add {component}").run()?;
+    }
+    Ok(())
 }
 
 /// Creates a conda-forge environment under the cache, unless an earlier run completed it.

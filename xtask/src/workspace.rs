@@ -4,7 +4,7 @@ use std::env;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use xshell::Shell;
+use xshell::{Shell, cmd};
 
 pub fn root() -> PathBuf {
     // Checkouts that share a target folder share this binary, so Cargo's word at run time counts.
@@ -29,4 +29,15 @@ pub fn shell() -> Result<Shell> {
     let sh = Shell::new()?;
     sh.change_dir(root());
     Ok(sh)
+}
+
+/// Builds `kpx-trace` as users get it, and says where it is.
+pub fn build_release(sh: &Shell) -> Result<PathBuf> {
+    let target_dir = target_dir();
+    cmd!(
+        sh,
+        "cargo build --release --package kpx-user --target-dir {target_dir}"
+    )
+    .run()?;
+    Ok(target_dir.join("release/kpx-trace"))
 }

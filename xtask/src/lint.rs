@@ -1,0 +1,73 @@
+//! Each language's formatter and linter, with warnings denied.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::Result;
+use xshell::{Shell, cmd};
+
+use crate::{setup, workspace};
+
+pub fn rustfmt(sh: &Shell) -> Result<()> {
+    setup::cargo_component(sh, "fmt", "rustfmt")?;
+    Ok(cmd!(sh, "cargo fmt --all --check").run()?)
+}
+
+pub fn clippy(sh: &Shell) -> Result<()> {
+    setup::cargo_component(sh, "clippy", "clippy")?;
+    let everything = ["--workspace", "--all-targets", "--all-features"];
+    Ok(cmd!(sh, "cargo clippy --locked {everything...} -- -D warnings").run()?)
+}
+
+pub fn python(sh: &Shell) -> Result<()> {
+    let mut files = tracked(sh, &["*.py"])?;
+    if !files.is_empty() {
+        setup::packages(sh, &["pyflakes3"])?;
+        let pyflakes = if setup::on_path("pyflakes3") {
+            "pyflakes3"
+        } else {
+            "pyflakes"
+        };
+        cmd!(sh, "{pyflakes}").args(&files).run()?;
+    }
+    files.retain(|file| !file.starts_with("tests/"));
+    if !files.is_empty() {
+        setup::packages(sh, &["mypy"])?;
+        let cache = workspace::target_dir().join("mypy");
+        cmd!(sh, "mypy --strict --cache-dir {cache} {files...}").run()?;
+    }
+    Ok(())
+}
+
+pub fn shell(sh: &Shell) -> Result<()> {
+    setup::packages(sh, &["shellcheck"])?;
+    let mut files = tracked(sh, &[])?;
+    files.retain(|file| file.ends_with(".sh") || starts_a_shell(&sh.current_dir().join(file)));
+    Ok(cmd!(sh, "shellcheck {files...}").run()?)
+}
+
+/// The programs that no test builds. The tests build theirs with the same warnings denied.
+pub fn c(sh: &Shell) -> Result<()> {
+    let mpicc = setup::open_mpi_tool("mpicc");
+    for file in tracked(sh, &["demo/*.c", "bench/*.c"])? {
+        let flags = ["-O2", "-Wall", "-Wextra", "-Werror", "-Itests/programs"];
+        cmd!(sh, "{mpicc} {flags...} -S {file} -o -")
+            .ignore_stdout()
+            .run()?;
+    }
+    Ok(())
+}
+
+fn tracked(sh: &Shell, patterns: &[&str]) -> Result<Vec<String>> {
+    let names = cmd!(sh, "git ls-files -z -- {patterns...}").read()?;
+    Ok(names.split_terminator('\0').map(str::to_owned).collect())
+}
+
+fn starts_a_shell(file: &Path) -> bool {
+    let text = fs::read_to_string(file).unwrap_or_default();
+    let first_line = text.lines().next().unwrap_or_default();
+    first_line.starts_with("#!")
+        && first_line
+            .split([' ', '/'])
+            .any(|word| ["sh", "bash"].contains(&word))
+}

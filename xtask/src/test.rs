@@ -1,0 +1,78 @@
+//! Everything that a change has to pass.
+
+use std::env;
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use xshell::{Shell, cmd};
+
+use crate::{ebpf, lint, setup, workspace};
+
+/// Each MPI's folder in the cache, and its conda-forge package.
+const OTHER_MPIS: [(&str, &str); 5] = [
+    ("mpi/openmpi4", "openmpi=4"),
+    ("mpi/openmpi5", "openmpi=5"),
+    ("mpi/mpich4", "mpich=4"),
+    ("mpi/mpich5", "mpich=5"),
+    ("mpi/impi", "impi_rt"),
+];
+
+/// Goes on after a failed step, so that one run shows all that is wrong.
+pub fn run(sh: &Shell, all_mpi: bool, filter: Option<&str>) -> Result<()> {
+    setup::packages_listed_in(sh, "tests/debian-packages.txt")?;
+    let mut failed = Vec::new();
+    let mut step = |name, action: &dyn Fn(&Shell) -> Result<()>| {
+        let start = Instant::now();
+        match action(sh) {
+            Ok(()) => eprintln!("passed: {name} ({} s)\n", start.elapsed().as_secs()),
+            Err(error) => {
+                eprintln!("FAILED: {name}: {error:#}\n");
+                failed.push(name);
+            }
+        }
+    };
+    if filter.is_none() {
+        step("rustfmt", &lint::rustfmt);
+        step("clippy", &lint::clippy);
+        step("clippy for BPF", &ebpf::clippy);
+        step("Python linters", &lint::python);
+        step("shellcheck", &lint::shell);
+        step("C warnings", &lint::c);
+    }
+    step("unit tests", &|sh| unit_tests(sh, filter));
+    if filter.is_none() {
+        step("committed probes", &|sh| ebpf::build(sh, None, true));
+    }
+    step("end-to-end tests", &|sh| {
+        end_to_end_tests(sh, all_mpi, filter)
+    });
+    ensure!(failed.is_empty(), "these failed: {}", failed.join(", "));
+    Ok(())
+}
+
+fn unit_tests(sh: &Shell, filter: Option<&str>) -> Result<()> {
+    let crates = ["--workspace", "--exclude", "kpx-tests", "--all-features"];
+    Ok(cmd!(sh, "cargo test {crates...} --no-fail-fast -- {filter...}").run()?)
+}
+
+fn end_to_end_tests(sh: &Shell, all_mpi: bool, filter: Option<&str>) -> Result<()> {
+    let mut variables = vec![
+        ("KPX_TRACE", workspace::build_release(sh)?.into()),
+        // insta would ask Cargo, which root may not have.
+        ("INSTA_WORKSPACE_ROOT", workspace::root().into()),
+    ];
+    if all_mpi {
+        let install = |(folder, package)| setup::conda_prefix(sh, folder, package);
+        let prefixes: Result<Vec<_>> = OTHER_MPIS.into_iter().map(install).collect();
+        variables.push(("KPX_MPI_PREFIXES", env::join_paths(prefixes?)?));
+    }
+    let as_root = setup::cargo_runs_as_root(&variables);
+    cmd!(
+        sh,
+        "cargo test {as_root...} --package kpx-tests --no-fail-fast"
+    )
+    .args(["--", "--test-threads=1"])
+    .args(filter)
+    .run()?;
+    Ok(())
+}
