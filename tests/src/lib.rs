@@ -1,1 +1,29 @@
 //! What the end-to-end tests and the benchmarks share.
+//!
+//! A test builds a [`Program`] for an [`Mpi`], starts it as a [`Job`] on a [`Stage`] of its own,
+//! points a [`Tracer`] at it and examines the [`Report`]. Programs stop at gates, which the test
+//! opens, so nothing depends on how long a step takes. Whatever goes wrong here is a panic.
+//!
+//! | Variable | Meaning |
+//! | --- | --- |
+//! | `KPX_TRACE` | The binary under test. |
+//! | `KPX_MPI_PREFIXES` | Conda prefixes, separated by colons, with MPIs to test beside Debian's two. |
+
+mod job;
+mod mpi;
+mod process;
+mod program;
+mod report;
+mod stage;
+mod tracer;
+mod wait;
+
+pub use job::Job;
+pub use mpi::{Family, Mpi};
+pub use nix::sys::signal::Signal;
+pub use process::{Outcome, Process, descendants, mapped_file, patched_files, run, signal};
+pub use program::{Program, marked_line, source};
+pub use report::{Json, Report, assert_near};
+pub use stage::{Figures, Stage};
+pub use tracer::{Tracer, kpx_trace};
+pub use wait::{wait_for, wait_until};

@@ -1,0 +1,154 @@
+//! The MPI installations under test: how each compiles and launches.
+
+use std::env;
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use crate::Program;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Family {
+    OpenMpi,
+    Mpich,
+    Intel,
+}
+
+#[derive(Clone, Debug)]
+pub struct Mpi {
+    pub name: String,
+    pub family: Family,
+    /// A conda prefix; Debian's packages have none.
+    prefix: Option<PathBuf>,
+}
+
+impl Mpi {
+    /// Debian's Open MPI, which its LAMMPS and mpi4py use.
+    pub fn open_mpi() -> Self {
+        Self {
+            name: "openmpi".into(),
+            family: Family::OpenMpi,
+            prefix: None,
+        }
+    }
+
+    /// Debian's MPICH.
+    pub fn mpich() -> Self {
+        Self {
+            name: "mpich".into(),
+            family: Family::Mpich,
+            prefix: None,
+        }
+    }
+
+    /// Debian's two. Each announces itself, so that a failed test's output says whose turn it was.
+    pub fn debian() -> impl Iterator<Item = Self> {
+        [Self::open_mpi(), Self::mpich()]
+            .into_iter()
+            .inspect(Self::announce)
+    }
+
+    /// Debian's two, and those of `KPX_MPI_PREFIXES`.
+    pub fn all() -> impl Iterator<Item = Self> {
+        let prefixes = env::var_os("KPX_MPI_PREFIXES").unwrap_or_default();
+        let others: Vec<_> = env::split_paths(&prefixes)
+            .filter(|prefix| !prefix.as_os_str().is_empty())
+            .map(Self::in_prefix)
+            .collect();
+        Self::debian().chain(others.into_iter().inspect(Self::announce))
+    }
+
+    fn in_prefix(prefix: PathBuf) -> Self {
+        let has = |tool| prefix.join("bin").join(tool).exists();
+        let family = if has("ompi_info") {
+            Family::OpenMpi
+        } else if has("impi_info") {
+            Family::Intel
+        } else {
+            assert!(has("mpichversion"), "no MPI in {}", prefix.display());
+            Family::Mpich
+        };
+        let folder = prefix.file_name().expect("a prefix has a name");
+        Self {
+            name: format!("conda-{}", folder.display()),
+            family,
+            prefix: Some(prefix),
+        }
+    }
+
+    fn announce(&self) {
+        eprintln!("with {}", self.name);
+    }
+
+    /// Compiles a file of `programs/` with the usual flags.
+    pub fn build(&self, source: &str) -> PathBuf {
+        Program::new(source).build(self)
+    }
+
+    /// `mpirun -np RANKS PROGRAM`, to which the caller adds the program's arguments.
+    pub fn mpirun(&self, ranks: usize, program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new(self.tool("mpirun"));
+        match self.family {
+            Family::OpenMpi => {
+                command.args(["--allow-run-as-root", "--oversubscribe"]);
+                // Looking for network hardware takes longer than most of the jobs.
+                command
+                    .env("OMPI_MCA_pml", "ob1")
+                    .env("OMPI_MCA_btl", "self,vader");
+            }
+            Family::Intel => {
+                command.env("I_MPI_FABRICS", "shm");
+            }
+            Family::Mpich => {}
+        }
+        if let Some(prefix) = &self.prefix {
+            let inherited = env::var_os("PATH").unwrap_or_default();
+            let folders = [prefix.join("bin")]
+                .into_iter()
+                .chain(env::split_paths(&inherited));
+            command.env(
+                "PATH",
+                env::join_paths(folders).expect("join the search path"),
+            );
+        }
+        command.arg("-np").arg(ranks.to_string()).arg(program);
+        command
+    }
+
+    /// The command that compiles and links `source` against this MPI with the system's `compiler`.
+    pub(crate) fn compile(&self, compiler: &str, source: &Path) -> Command {
+        let mut command;
+        if let (Family::Intel, Some(prefix)) = (self.family, &self.prefix) {
+            // Intel's runtime package has no headers, but it keeps to MPICH's ABI.
+            command = Command::new(compiler);
+            let headers = format!("/usr/include/{}-linux-gnu/mpich", env::consts::ARCH);
+            command.arg("-I").arg(headers).arg(source);
+            if compiler == "gfortran" {
+                command.arg(prefix.join("lib/libmpifort.so.12"));
+            }
+            command.arg(prefix.join("lib/libmpi.so.12"));
+        } else {
+            let (wrapper, variable) = match compiler {
+                "g++" => ("mpicxx", "CXX"),
+                "gfortran" => ("mpifort", "FC"),
+                _ => ("mpicc", "CC"),
+            };
+            command = Command::new(self.tool(wrapper));
+            command.env(format!("OMPI_{variable}"), compiler);
+            command
+                .env(format!("MPICH_{variable}"), compiler)
+                .arg(source);
+        }
+        if let Some(prefix) = &self.prefix {
+            command.arg(format!("-Wl,-rpath,{}", prefix.join("lib").display()));
+        }
+        command
+    }
+
+    fn tool(&self, name: &str) -> PathBuf {
+        match &self.prefix {
+            Some(prefix) => prefix.join("bin").join(name),
+            None => format!("{name}.{}", self.name).into(),
+        }
+    }
+}

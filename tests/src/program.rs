@@ -1,0 +1,124 @@
+//! Compiles the programs in `programs/`, each once a run.
+
+use std::collections::BTreeSet;
+use std::ffi::{OsStr, OsString};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::{Mutex, PoisonError};
+use std::{env, fs};
+
+use crate::{Mpi, run};
+
+/// Optimised and without frame pointers, as production code is.
+const FLAGS: [&str; 6] = [
+    "-O2",
+    "-g",
+    "-fomit-frame-pointer",
+    "-Wall",
+    "-Wextra",
+    "-Werror",
+];
+/// The C++ bindings left the standard with MPI-3, and Open MPI's do not compile cleanly.
+const NO_CXX_BINDINGS: [&str; 2] = ["-DOMPI_SKIP_MPICXX", "-DMPICH_SKIP_MPICXX"];
+
+static BUILT: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
+
+/// The path of a file in `programs/`. An absolute path stays as it is.
+pub fn source(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("programs")
+        .join(name)
+}
+
+/// The number of the line of a program that ends in the comment `@marker`.
+#[track_caller]
+pub fn marked_line(name: &str, marker: &str) -> u64 {
+    let text = fs::read_to_string(source(name)).expect("read a program's source");
+    let ending = format!("@{marker}");
+    let index = text.lines().position(|line| line.ends_with(&ending));
+    index.unwrap_or_else(|| panic!("{name} has no line marked {ending}")) as u64 + 1
+}
+
+/// A C, C++ or Fortran source file, and how to build it. `stage.c` is linked into each.
+#[derive(Hash)]
+pub struct Program {
+    source: PathBuf,
+    output: String,
+    flags: Vec<OsString>,
+}
+
+impl Program {
+    pub fn new(name: &str) -> Self {
+        let source = source(name);
+        let output = source
+            .file_stem()
+            .expect("a source file has a name")
+            .display()
+            .to_string();
+        Self {
+            source,
+            output,
+            flags: Vec::new(),
+        }
+    }
+
+    /// Makes it the shared library `libNAME.so`.
+    pub fn shared(mut self) -> Self {
+        self.output = format!("lib{}.so", self.output);
+        self.flag("-shared").flag("-fPIC")
+    }
+
+    /// Adds a compiler flag, or a library to link.
+    pub fn flag(mut self, flag: impl AsRef<OsStr>) -> Self {
+        self.flags.push(flag.as_ref().to_owned());
+        self
+    }
+
+    pub fn build(&self, mpi: &Mpi) -> PathBuf {
+        let mut command = mpi.compile(self.compiler(), &self.source);
+        self.compile_once(&mpi.name, command.args(NO_CXX_BINDINGS).arg(stage_object()))
+    }
+
+    pub fn build_without_mpi(&self) -> PathBuf {
+        let mut command = Command::new(self.compiler());
+        self.compile_once("plain", command.arg(&self.source).arg(stage_object()))
+    }
+
+    fn compiler(&self) -> &'static str {
+        match self.source.extension().and_then(OsStr::to_str) {
+            Some("cpp") => "g++",
+            Some("f90" | "F90") => "gfortran",
+            _ => "gcc",
+        }
+    }
+
+    fn compile_once(&self, variant: &str, command: &mut Command) -> PathBuf {
+        let mut hasher = DefaultHasher::new();
+        self.hash(&mut hasher);
+        let executable = env::current_exe().expect("find the running executable");
+        let folder = executable
+            .with_file_name("programs")
+            .join(format!("{variant}-{:x}", hasher.finish()));
+        let output = folder.join(&self.output);
+        let mut built = BUILT.lock().unwrap_or_else(PoisonError::into_inner);
+        if !built.contains(&output) {
+            fs::create_dir_all(&folder).expect("create the folder for programs");
+            // Fortran writes its modules to the current folder.
+            run(command
+                .current_dir(&folder)
+                .args(FLAGS)
+                .args(&self.flags)
+                .arg("-o")
+                .arg(&output));
+            built.insert(output.clone());
+        }
+        output
+    }
+}
+
+fn stage_object() -> PathBuf {
+    let mut object = Program::new("stage.c").flag("-c").flag("-fPIC");
+    object.output.push_str(".o");
+    object.compile_once("plain", Command::new("gcc").arg(&object.source))
+}
