@@ -1,0 +1,215 @@
+//! Says which function, source line and loops an address of an ELF file belongs to.
+
+pub mod debug_info;
+pub mod names;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+
+use addr2line::Context;
+use gimli::{Dwarf, Reader as _, UnitOffset};
+use rustc_hash::FxHashMap;
+
+use self::debug_info::{DebugInfo, Reader};
+use super::callee::instructions;
+use super::loops::{ControlFlow, MachineLoop};
+use crate::job::image::Image;
+use crate::job::objects::{Object, ObjectId};
+
+const MAX_INLINED_FRAMES: usize = 256;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Description {
+    pub function_start: Option<u64>,
+    /// The innermost inlined function first, the physical one last. Never empty.
+    pub frames: Vec<SourceFrame>,
+    /// Innermost first.
+    pub loops: Vec<Loop>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct SourceFrame {
+    pub function: Option<String>,
+    pub file: Option<String>,
+    pub line: Option<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Loop {
+    pub start: u64,
+    /// The function in whose source the loop stands, which may have been inlined.
+    pub function: Option<String>,
+    pub file: Option<String>,
+    pub from_line: Option<u32>,
+    pub to_line: Option<u32>,
+}
+
+/// Reads an object's symbols and DWARF when it is first asked about it.
+#[derive(Default)]
+pub struct Symbolizer {
+    objects: FxHashMap<ObjectId, Known>,
+}
+
+struct Known {
+    source: Source,
+    /// By the function's start.
+    flows: FxHashMap<u64, Option<ControlFlow>>,
+    /// By the loop's start.
+    loops: FxHashMap<u64, Loop>,
+}
+
+impl Symbolizer {
+    pub fn describe(&mut self, object: &Object, address: u64) -> Description {
+        let Known {
+            source,
+            flows,
+            loops,
+        } = self.objects.entry(object.id).or_insert_with(|| Known {
+            source: Source::load(object),
+            flows: FxHashMap::default(),
+            loops: FxHashMap::default(),
+        });
+        let function = source.info.function_at(address);
+        let flow = function.clone().and_then(|function| {
+            let flow = flows.entry(function.start);
+            flow.or_insert_with(|| ControlFlow::of(&object.image, function))
+                .as_ref()
+        });
+        Description {
+            function_start: function.map(|function| function.start),
+            frames: source.frames(address),
+            loops: (flow.iter().flat_map(|flow| flow.loops_around(address)))
+                .map(|found| {
+                    let named = loops.entry(found.start);
+                    named
+                        .or_insert_with(|| source.name_loop(&object.image, found))
+                        .clone()
+                })
+                .collect(),
+        }
+    }
+}
+
+/// What links one object's addresses to its source code.
+pub struct Source {
+    pub info: DebugInfo,
+    pub dwarf: Option<Arc<Dwarf<Reader>>>,
+    context: Option<Context<Reader>>,
+}
+
+/// A function, or one inlined copy of it, and the place in it that an address has reached.
+pub struct Scope<'a> {
+    pub entry: Option<UnitOffset>,
+    symbol: Option<Reader>,
+    file: Option<&'a str>,
+    line: Option<u32>,
+}
+
+impl Source {
+    pub fn load(object: &Object) -> Self {
+        let info = DebugInfo::load(object);
+        let dwarf = info.dwarf(object).map(Arc::new);
+        let context = dwarf
+            .clone()
+            .and_then(|it| Context::from_arc_dwarf(it).ok());
+        Self {
+            info,
+            dwarf,
+            context,
+        }
+    }
+
+    /// The physical function first, then what was inlined into it.
+    pub fn scopes(&self, address: u64) -> Vec<Scope<'_>> {
+        let frames = self
+            .context
+            .as_ref()
+            .map(|it| it.find_frames(address).skip_all_loads());
+        let Some(Ok(mut frames)) = frames else {
+            return Vec::new();
+        };
+        let mut scopes: Vec<_> = std::iter::from_fn(|| frames.next().ok()?)
+            .take(MAX_INLINED_FRAMES)
+            .map(|frame| Scope {
+                entry: frame.dw_die_offset,
+                symbol: frame.function.map(|function| function.name),
+                file: frame.location.as_ref().and_then(|it| it.file),
+                line: frame
+                    .location
+                    .and_then(|it| it.line)
+                    .filter(|&line| line > 0),
+            })
+            .collect();
+        scopes.reverse();
+        scopes
+    }
+
+    pub fn frames(&self, address: u64) -> Vec<SourceFrame> {
+        let scopes = self.scopes(address);
+        let mut frames: Vec<_> = (scopes.iter())
+            .map(|scope| SourceFrame {
+                function: (scope.symbol.as_ref())
+                    .and_then(|symbol| Some(names::display(&symbol.to_string_lossy().ok()?))),
+                file: scope.file.map(str::to_owned),
+                line: scope.line,
+            })
+            .collect();
+        if frames.is_empty() {
+            frames.push(SourceFrame::default());
+        }
+        // DWARF gives a C++ function with internal linkage no qualified name; its symbol does.
+        let function = self.info.function_at(address);
+        if let Some(symbol) = function.and_then(|it| self.info.symbol_starting_at(it.start)) {
+            frames[0].function = Some(names::display(symbol));
+        }
+        frames.reverse();
+        frames
+    }
+
+    /// A loop belongs to the innermost scope that holds all its deciding branches. It spans the
+    /// lines of that scope from its test, or its first instruction, to the last one in its body.
+    fn name_loop(&self, image: &Image, found: &MachineLoop) -> Loop {
+        let branches: Vec<_> = found.branches.iter().map(|&it| self.scopes(it)).collect();
+        let first = &branches[0];
+        let shared = |other: &Vec<Scope>| {
+            first
+                .iter()
+                .zip(other)
+                .take_while(|(a, b)| a.entry == b.entry)
+                .count()
+        };
+        let depth = branches
+            .iter()
+            .map(shared)
+            .min()
+            .unwrap_or(0)
+            .saturating_sub(1);
+        let line_at = |address| {
+            let (owner, scopes) = (first.get(depth)?, self.scopes(address));
+            let scope = scopes.get(depth)?;
+            scope
+                .line
+                .filter(|_| scope.entry == owner.entry && scope.file == owner.file)
+        };
+        let opening = found.branches.iter().copied().chain([found.start]);
+        let from_line = opening.filter_map(line_at).min();
+        let body = found.code.iter().flat_map(|block| {
+            let addresses = instructions(image, block.start).map(|it| it.ip());
+            addresses.take_while(|address| block.contains(address))
+        });
+        let owner = self
+            .frames(found.branches[0])
+            .into_iter()
+            .rev()
+            .nth(depth)
+            .unwrap_or_default();
+        Loop {
+            start: found.start,
+            function: owner.function,
+            file: owner.file,
+            from_line,
+            to_line: from_line.and_then(|_| body.filter_map(line_at).max()),
+        }
+    }
+}

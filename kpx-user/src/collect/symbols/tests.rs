@@ -1,0 +1,133 @@
+use std::collections::BTreeSet;
+
+use super::*;
+use crate::job::objects::fixture::Program;
+
+const SOLVER: &str = "volatile double cell;
+static inline __attribute__((always_inline)) void relax(int n) {
+    for (int k = 0; k < n; k++)
+        cell = cell * 0.5;
+}
+__attribute__((noipa)) static void solve(int n) {
+    for (int i = 0; i < n; i++) {
+        if (__builtin_expect(cell > 9, 0))
+            cell = 0;
+        relax(n);
+        cell = cell + 1;
+    }
+}
+__attribute__((noipa)) void straight(void) {
+    if (__builtin_expect(cell > 9, 0))
+        solve(3);
+    cell = 1;
+}
+int main(int n, char **words) { solve(n); straight(); }
+";
+
+/// The descriptions of every byte of a function.
+fn describe_all(object: &Object, symbol: &str) -> Vec<Description> {
+    let symbol = object.image.symbol(symbol).unwrap();
+    let mut symbolizer = Symbolizer::default();
+    let addresses = symbol.address..symbol.address + symbol.size;
+    addresses
+        .map(|it| symbolizer.describe(object, it))
+        .collect()
+}
+
+fn chain(description: &Description) -> String {
+    let frames = description.frames.iter().map(|frame| {
+        let file = frame.file.as_deref().and_then(|it| it.rsplit('/').next());
+        let function = frame.function.as_deref().unwrap_or("?");
+        format!(
+            "{function} {}:{}",
+            file.unwrap_or("?"),
+            frame.line.unwrap_or(0)
+        )
+    });
+    frames.collect::<Vec<_>>().join(" < ")
+}
+
+fn chains(object: &Object, symbol: &str) -> BTreeSet<String> {
+    describe_all(object, symbol).iter().map(chain).collect()
+}
+
+#[test]
+fn gives_inlined_frames_with_their_lines() {
+    for flags in ["-O0 -g", "-O2 -g", "-O2 -gdwarf-4 -gz"] {
+        let object = Program::build(&format!("gcc {flags}"), "a.c", SOLVER).object();
+        assert!(
+            chains(&object, "solve").contains("relax a.c:4 < solve a.c:10"),
+            "{flags}"
+        );
+    }
+}
+
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn names_nested_loops_by_their_lines() {
+    for flags in ["-O0", "-O2"] {
+        let object = Program::build(&format!("gcc -g {flags}"), "a.c", SOLVER).object();
+        let nests: BTreeSet<Vec<_>> = (describe_all(&object, "solve").into_iter())
+            .map(|description| {
+                let loops = description.loops.into_iter();
+                loops
+                    .map(|it| (it.function.unwrap(), it.from_line, it.to_line))
+                    .collect()
+            })
+            .collect();
+        let outer = ("solve".to_owned(), Some(7), Some(11));
+        let inner = ("relax".to_owned(), Some(3), Some(4));
+        let expected = [vec![], vec![outer.clone()], vec![inner, outer]];
+        assert_eq!(nests, BTreeSet::from(expected), "{flags}");
+        assert!(
+            describe_all(&object, "straight")
+                .iter()
+                .all(|it| it.loops.is_empty())
+        );
+    }
+}
+
+#[test]
+fn stripped_code_has_a_start_but_borrows_no_name() {
+    let program = Program::build("gcc -O2 -g -rdynamic", "a.c", SOLVER);
+    let start = program.object().image.symbol("solve").unwrap().address;
+    program.shell("strip program");
+    let description = Symbolizer::default().describe(&program.object(), start + 9);
+    assert_eq!(description.function_start, Some(start));
+    assert_eq!(description.frames, [SourceFrame::default()]);
+}
+
+#[test]
+fn uses_a_separate_debug_file_only_if_it_matches() {
+    for build_id in ["sha1", "none"] {
+        let compiler = format!("gcc -g -Wl,--build-id={build_id}");
+        let program = Program::build(&compiler, "a.c", SOLVER);
+        let start = program.object().image.symbol("solve").unwrap().address;
+        let described = || chain(&Symbolizer::default().describe(&program.object(), start));
+        program.shell(
+            "objcopy --only-keep-debug program a.debug
+             objcopy --strip-all --add-gnu-debuglink=a.debug program",
+        );
+        assert_eq!(described(), "solve a.c:6");
+        program.shell(&format!("{compiler} -O1 a.c -o a.debug"));
+        assert_eq!(described(), "? ?:0");
+        program.shell("rm a.debug; mkfifo a.debug");
+        assert_eq!(described(), "? ?:0");
+    }
+}
+
+#[test]
+fn demangles_cpp_and_fortran_of_a_deleted_file() {
+    let cpp = "namespace md { struct Pair { int compute(int); }; }
+        int md::Pair::compute(int n) { return n; }
+        int main() {}";
+    let object = Program::build("g++ -g", "a.cpp", cpp).object();
+    assert!(chains(&object, "_ZN2md4Pair7computeEi").contains("md::Pair::compute a.cpp:2"));
+
+    let fortran =
+        "module grid\ncontains\nsubroutine relax(x)\nx = x / 2\nend subroutine\nend module
+        program heat\nuse grid\ncall relax(y)\nend program\n";
+    let object = Program::build("gfortran -g", "a.f90", fortran).object();
+    assert!(chains(&object, "__grid_MOD_relax").contains("grid::relax a.f90:4"));
+    assert!(chains(&object, "MAIN__").contains("MAIN__ a.f90:9"));
+}

@@ -1,0 +1,266 @@
+//! The rule that leads from a frame to its caller's, as an object's call frame information gives it.
+
+use gimli::{
+    BaseAddresses, CfaRule, DebugFrame, EhFrame, EhFrameHdr, Encoding, EndianSlice,
+    EvaluationResult, Expression, Format, FrameDescriptionEntry, LittleEndian, Location, Register,
+    RegisterRule, UnwindContext, UnwindExpression, UnwindSection, Value,
+};
+
+use crate::collect::callee::in_plt;
+use crate::job::image::Image;
+
+type Bytes<'a> = EndianSlice<'a, LittleEndian>;
+
+#[cfg(target_arch = "x86_64")]
+mod machine {
+    use gimli::{Register, X86_64 as R};
+    pub const SP: Register = R::RSP;
+    pub const SAVED: [Register; 7] = [R::RA, R::RBP, R::RBX, R::R12, R::R13, R::R14, R::R15];
+}
+
+#[cfg(target_arch = "aarch64")]
+mod machine {
+    use gimli::{AArch64 as R, Register};
+    pub const SP: Register = R::SP;
+    pub const SAVED: [Register; 2] = [R::X30, R::X29];
+}
+
+/// `SAVED` holds the return address, the frame pointer, and others that a frame may be based on.
+use machine::{SAVED, SP};
+
+const MAX_EXPRESSION_STEPS: u32 = 64;
+
+#[derive(Clone, Copy)]
+pub struct Registers {
+    pub ip: u64,
+    pub sp: u64,
+    saved: [Option<u64>; SAVED.len()],
+}
+
+impl Registers {
+    pub fn new(ip: u64, sp: u64, bp: Option<u64>) -> Self {
+        let mut saved = [None; SAVED.len()];
+        saved[1] = bp;
+        Self { ip, sp, saved }
+    }
+
+    pub fn bp(&self) -> Option<u64> {
+        self.saved[1]
+    }
+
+    fn get(&self, register: Register) -> Option<u64> {
+        match register {
+            SP => Some(self.sp),
+            // The return address's column is also the instruction pointer, which PLT rules read.
+            gimli::X86_64::RA if cfg!(target_arch = "x86_64") => Some(self.ip),
+            _ => self.saved[SAVED.iter().position(|&saved| saved == register)?],
+        }
+    }
+}
+
+/// A DWARF expression, as its place in the object's file.
+#[derive(Clone, Copy)]
+struct Program {
+    offset: u32,
+    length: u16,
+}
+
+/// How to compute the canonical frame address, which is the caller's stack pointer.
+#[derive(Clone, Copy)]
+enum Base {
+    Register(Register, i32),
+    Computed(Program),
+}
+
+/// Where the caller's value of a register is.
+#[derive(Clone, Copy)]
+enum Place {
+    Lost,
+    Unchanged,
+    AtOffset(i32),
+    AtComputed(Program),
+    In(Register),
+}
+
+#[derive(Clone, Copy)]
+pub struct Rule {
+    base: Base,
+    places: [Place; SAVED.len()],
+    /// The frame was made by the kernel, so its "caller" was interrupted rather than calling.
+    pub is_signal: bool,
+    /// The code declares that it has no caller.
+    pub is_outermost: bool,
+}
+
+impl Rule {
+    pub fn find(image: &Image, address: u64, context: &mut UnwindContext<usize>) -> Option<Self> {
+        Self::in_eh_frame(image, address, context)
+            .or_else(|| Self::in_debug_frame(image, address, context))
+            .or_else(|| Self::of_plt_stub(image, address))
+    }
+
+    /// For x86-64 code that has pushed this many bytes since it was called, and saved nothing.
+    pub fn after_pushing(bytes: i32) -> Self {
+        let mut places = [Place::Unchanged; SAVED.len()];
+        places[0] = Place::AtOffset(-8);
+        Self {
+            base: Base::Register(SP, bytes + 8),
+            places,
+            is_signal: false,
+            is_outermost: false,
+        }
+    }
+
+    pub fn needs_frame_pointer(&self) -> bool {
+        matches!(self.base, Base::Register(register, _) if register == SAVED[1])
+    }
+
+    /// The caller's registers. `file` is the data of the image that the rule came from.
+    pub fn apply(
+        &self,
+        file: &[u8],
+        registers: &Registers,
+        read: &impl Fn(u64) -> Option<u64>,
+    ) -> Option<Registers> {
+        let base = match self.base {
+            Base::Register(register, offset) => {
+                registers.get(register)?.checked_add_signed(offset.into())?
+            }
+            Base::Computed(program) => program.run(file, None, registers, read)?,
+        };
+        let mut saved = std::array::from_fn(|index| match self.places[index] {
+            Place::Lost => None,
+            Place::Unchanged => registers.saved[index],
+            Place::AtOffset(offset) => read(base.checked_add_signed(offset.into())?),
+            Place::AtComputed(program) => read(program.run(file, Some(base), registers, read)?),
+            Place::In(register) => registers.get(register),
+        });
+        Some(Registers {
+            ip: saved[0].take()?,
+            sp: base,
+            saved,
+        })
+    }
+
+    fn in_eh_frame(
+        image: &Image,
+        address: u64,
+        context: &mut UnwindContext<usize>,
+    ) -> Option<Self> {
+        let (start, bytes) = image.section(".eh_frame")?;
+        let section = EhFrame::new(bytes, LittleEndian);
+        let mut bases = BaseAddresses::default().set_eh_frame(start);
+        let cie = EhFrame::cie_from_offset;
+        let entry = match image.section(".eh_frame_hdr") {
+            Some((index_start, index)) => {
+                bases = bases.set_eh_frame_hdr(index_start);
+                let index = EhFrameHdr::new(index, LittleEndian).parse(&bases, 8).ok()?;
+                index
+                    .table()?
+                    .fde_for_address(&section, &bases, address, cie)
+            }
+            None => section.fde_for_address(&bases, address, cie),
+        };
+        Self::from_entry(image, &section, &bases, &entry.ok()?, address, context)
+    }
+
+    fn in_debug_frame(
+        image: &Image,
+        address: u64,
+        context: &mut UnwindContext<usize>,
+    ) -> Option<Self> {
+        let section = DebugFrame::new(image.section(".debug_frame")?.1, LittleEndian);
+        let bases = BaseAddresses::default();
+        let entry = section.fde_for_address(&bases, address, DebugFrame::cie_from_offset);
+        Self::from_entry(image, &section, &bases, &entry.ok()?, address, context)
+    }
+
+    /// lld and mold describe no PLT. A stub has pushed nothing until its first jump.
+    fn of_plt_stub(image: &Image, address: u64) -> Option<Self> {
+        let is_stub = image.is_x86_64() && in_plt(image, address);
+        let is_jump = image.bytes_at(address)?.starts_with(&[0xff, 0x25]);
+        (is_stub && is_jump).then(|| Self::after_pushing(0))
+    }
+
+    fn from_entry<'a>(
+        image: &Image,
+        section: &impl UnwindSection<Bytes<'a>>,
+        bases: &BaseAddresses,
+        entry: &FrameDescriptionEntry<Bytes<'a>>,
+        address: u64,
+        context: &mut UnwindContext<usize>,
+    ) -> Option<Self> {
+        let row = entry
+            .unwind_info_for_address(section, bases, context, address)
+            .ok()?;
+        let program = |expression: &UnwindExpression<usize>| {
+            let bytes = expression.get(section).ok()?.0.slice();
+            let offset = bytes
+                .as_ptr()
+                .addr()
+                .checked_sub(image.data().as_ptr().addr())?;
+            Some(Program {
+                offset: offset.try_into().ok()?,
+                length: bytes.len().try_into().ok()?,
+            })
+        };
+        let place = |register| match row.register(register) {
+            None | Some(RegisterRule::SameValue) => Some(Place::Unchanged),
+            Some(RegisterRule::Offset(offset)) => offset.try_into().ok().map(Place::AtOffset),
+            Some(RegisterRule::Expression(it)) => program(&it).map(Place::AtComputed),
+            Some(RegisterRule::Register(other)) => Some(Place::In(other)),
+            Some(_) => None,
+        };
+        Some(Self {
+            base: match row.cfa() {
+                &CfaRule::RegisterAndOffset { register, offset } => {
+                    Base::Register(register, offset.try_into().ok()?)
+                }
+                CfaRule::Expression(expression) => Base::Computed(program(expression)?),
+            },
+            places: SAVED.map(|register| place(register).unwrap_or(Place::Lost)),
+            is_signal: entry.is_signal_trampoline(),
+            is_outermost: row.register(SAVED[0]) == Some(RegisterRule::Undefined),
+        })
+    }
+}
+
+impl Program {
+    fn run(
+        self,
+        file: &[u8],
+        base: Option<u64>,
+        registers: &Registers,
+        read: &impl Fn(u64) -> Option<u64>,
+    ) -> Option<u64> {
+        let bytes = file
+            .get(self.offset as usize..)?
+            .get(..self.length.into())?;
+        let mut evaluation = Expression(Bytes::new(bytes, LittleEndian)).evaluation(Encoding {
+            address_size: 8,
+            format: Format::Dwarf32,
+            version: 4,
+        });
+        evaluation.set_max_iterations(MAX_EXPRESSION_STEPS);
+        if let Some(base) = base {
+            evaluation.set_initial_value(base);
+        }
+        let mut state = evaluation.evaluate().ok()?;
+        while state != EvaluationResult::Complete {
+            let resumed = match state {
+                EvaluationResult::RequiresRegister { register, .. } => {
+                    evaluation.resume_with_register(Value::Generic(registers.get(register)?))
+                }
+                EvaluationResult::RequiresMemory {
+                    address, size: 8, ..
+                } => evaluation.resume_with_memory(Value::Generic(read(address)?)),
+                _ => return None,
+            };
+            state = resumed.ok()?;
+        }
+        match evaluation.as_result().first()?.location {
+            Location::Address { address } => Some(address),
+            _ => None,
+        }
+    }
+}

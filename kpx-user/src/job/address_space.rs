@@ -1,0 +1,213 @@
+//! Which object's code lies where in a process, as of the moment it was read.
+
+use std::io::IoSliceMut;
+use std::ops::Range;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use nix::sys::uio::{RemoteIoVec, process_vm_readv};
+use nix::unistd::Pid;
+use object::read::elf::{FileHeader, ProgramHeader};
+use object::{LittleEndian as LE, elf};
+
+use super::image::Image;
+use super::objects::{Object, ObjectId, Objects};
+
+const MAX_VDSO_BYTES: u64 = 1 << 20;
+
+#[derive(Clone)]
+pub struct Loaded {
+    pub object: Arc<Object>,
+    /// An address in the process, less the same address in the ELF file.
+    pub bias: u64,
+    /// From its first executable mapping to its last, as addresses in the process.
+    pub code: Range<u64>,
+}
+
+#[derive(Clone, Default)]
+pub struct AddressSpace {
+    /// In the order of their addresses.
+    loaded: Vec<Loaded>,
+    executable: Option<ObjectId>,
+    probe_pages: Vec<Range<u64>>,
+}
+
+impl AddressSpace {
+    pub fn read(pid: i32, objects: &mut Objects) -> Result<Self> {
+        let maps = std::fs::read(format!("/proc/{pid}/maps"))
+            .with_context(|| format!("cannot read the memory map of process {pid}"))?;
+        let mut space = Self::default();
+        // procfs refuses the whole map if one file's name is not UTF-8.
+        let maps = String::from_utf8_lossy(&maps);
+        for mapping in maps.lines().filter_map(CodeMapping::parse) {
+            if mapping.path.starts_with("[uprobes") {
+                space.probe_pages.push(mapping.range);
+            } else if let Some(loaded) = mapping.load(pid, objects) {
+                space.add(loaded);
+            }
+        }
+        space.executable = objects.executable(pid);
+        Ok(space)
+    }
+
+    pub fn loaded(&self) -> &[Loaded] {
+        &self.loaded
+    }
+
+    pub fn executable(&self) -> Option<&Loaded> {
+        let id = self.executable?;
+        self.loaded.iter().find(|loaded| loaded.object.id == id)
+    }
+
+    pub fn locate(&self, address: u64) -> Option<&Loaded> {
+        let next = self.loaded.partition_point(|it| it.code.end <= address);
+        self.loaded.get(next).filter(|it| it.code.start <= address)
+    }
+
+    /// Whether `address` is in the kernel's pages for return trampolines and displaced
+    /// instructions. A process gets them at its first probe hit.
+    pub fn in_probe_page(&self, address: u64) -> bool {
+        self.probe_pages.iter().any(|page| page.contains(&address))
+    }
+
+    fn add(&mut self, loaded: Loaded) {
+        match self.loaded.last_mut() {
+            Some(last) if last.object.id == loaded.object.id && last.bias == loaded.bias => {
+                last.code.end = loaded.code.end;
+            }
+            _ => self.loaded.push(loaded),
+        }
+    }
+}
+
+/// An executable line of `/proc/PID/maps`.
+struct CodeMapping<'a> {
+    range: Range<u64>,
+    offset: u64,
+    path: &'a str,
+}
+
+impl<'a> CodeMapping<'a> {
+    fn parse(line: &'a str) -> Option<Self> {
+        let hex = |digits| u64::from_str_radix(digits, 16).ok();
+        let mut fields = line.splitn(6, ' ');
+        let (start, end) = fields.next()?.split_once('-')?;
+        fields.next().filter(|rights| rights.contains('x'))?;
+        Some(Self {
+            range: hex(start)?..hex(end)?,
+            offset: hex(fields.next()?)?,
+            path: fields.nth(2)?.trim_start(),
+        })
+    }
+
+    fn load(self, pid: i32, objects: &mut Objects) -> Option<Loaded> {
+        let Range { start, end } = self.range;
+        let object = match self.path {
+            "" => return None,
+            "[vdso]" => {
+                let mut bytes = vec![0; (end - start).min(MAX_VDSO_BYTES) as usize];
+                let length = read_memory(pid, start, &mut bytes);
+                bytes.truncate(length);
+                objects.vdso(bytes)?
+            }
+            path => objects.mapped(pid, &format!("{start:x}-{end:x}"), path)?,
+        };
+        Some(Loaded {
+            bias: self.bias(&object.image)?,
+            object,
+            code: self.range,
+        })
+    }
+
+    /// A mapping's first page may also hold the end of another segment, so its offset alone
+    /// does not say which segment it maps.
+    fn bias(&self, image: &Image) -> Option<u64> {
+        let header = elf::FileHeader64::<LE>::parse(image.data()).ok()?;
+        let end = self.offset.checked_add(self.range.end - self.range.start)?;
+        let segments = header.program_headers(LE, image.data()).ok()?;
+        let segment = segments.iter().find(|segment| {
+            let (offset, size) = segment.file_range(LE);
+            segment.p_type(LE) == elf::PT_LOAD
+                && segment.p_flags(LE) & elf::PF_X != 0
+                && offset < end
+                && self.offset < offset.saturating_add(size)
+        })?;
+        let file_start = self.range.start.wrapping_sub(self.offset);
+        let segment_start = file_start.wrapping_add(segment.p_offset(LE));
+        Some(segment_start.wrapping_sub(segment.p_vaddr(LE)))
+    }
+}
+
+/// Copies from a process without stopping it, and returns how many bytes could be read.
+pub fn read_memory(pid: i32, address: u64, buffer: &mut [u8]) -> usize {
+    let remote = RemoteIoVec {
+        base: address as usize,
+        len: buffer.len(),
+    };
+    process_vm_readv(
+        Pid::from_raw(pid),
+        &mut [IoSliceMut::new(buffer)],
+        &[remote],
+    )
+    .unwrap_or(0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::job::objects::fixture::Program;
+
+    const PRINTS_MAIN: &str = r#"
+        #include <stdio.h>
+        int main(void) { printf("%lu\n", (unsigned long)main); fflush(stdout); return getchar(); }"#;
+
+    #[test]
+    fn places_an_executable_that_was_replaced_on_disk() {
+        for compiler in ["gcc -pie -fPIE", "gcc -no-pie", "gcc -static"] {
+            let program = Program::build(compiler, "a.c", PRINTS_MAIN);
+            let running = program.start();
+            program.shell("rm program; echo other > program");
+            let space = running.space();
+            let main: u64 = running.greeting.trim().parse().unwrap();
+            let Loaded { object, bias, .. } = space.locate(main).unwrap();
+            assert_eq!(object.id, space.executable().unwrap().object.id);
+            assert_eq!(object.name(), "program");
+            assert_eq!(object.image.symbol("main").unwrap().address + bias, main);
+            assert!(space.locate(8).is_none());
+
+            let mut code = [0; 16];
+            assert_eq!(read_memory(running.pid, main, &mut code), 16);
+            assert_eq!(code, object.image.bytes_at(main - bias).unwrap()[..16]);
+            assert_eq!(read_memory(running.pid, 8, &mut code), 0);
+        }
+    }
+
+    #[test]
+    fn processes_share_their_objects() {
+        let program = Program::build("gcc", "a.c", PRINTS_MAIN);
+        let mut objects = Objects::default();
+        let [first, second] = [program.start(), program.start()].map(|running| {
+            let space = AddressSpace::read(running.pid, &mut objects).unwrap();
+            let loaded = space.loaded().iter();
+            let mut found: Vec<_> = loaded
+                .map(|it| (it.object.id, it.object.path.clone()))
+                .collect();
+            found.sort();
+            found
+        });
+        assert_eq!(first, second);
+        assert_eq!(first[0].0, ObjectId(1));
+        assert!(first.iter().any(|(_, path)| path == "[vdso]"));
+    }
+
+    #[test]
+    fn opens_only_regular_files_beside_an_object() {
+        let program = Program::build("gcc", "a.c", PRINTS_MAIN);
+        program.shell("mkfifo fifo");
+        let space = program.start().space();
+        let object = &space.executable().unwrap().object;
+        let files = |name| object.files_at(program.0.path().join(name).to_str().unwrap());
+        assert_eq!(files("a.c").count(), 2);
+        assert_eq!(files("fifo").count(), 0);
+    }
+}

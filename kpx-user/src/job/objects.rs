@@ -1,0 +1,204 @@
+//! The ELF files that the job's processes run, each opened once and kept open.
+
+use std::fs::{File, Metadata};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
+
+use nix::fcntl::{OFlag, OpenHow, ResolveFlag, open, openat2};
+use nix::sys::stat::Mode;
+use rustc_hash::FxHashMap;
+
+use super::image::Image;
+
+/// Numbers the objects of one tracer, from 1.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct ObjectId(pub u32);
+
+pub struct Object {
+    pub id: ObjectId,
+    /// As the first process that mapped it names it. It may lead elsewhere, or nowhere, by now.
+    pub path: String,
+    /// `None` for the vDSO.
+    pub file: Option<File>,
+    pub image: Image,
+    /// That process's root directory.
+    root: Option<Arc<OwnedFd>>,
+}
+
+impl Object {
+    pub fn name(&self) -> &str {
+        self.path.rsplit('/').next().unwrap_or(&self.path)
+    }
+
+    /// The regular files at `path`: as the object's process sees it, and as the tracer does.
+    pub fn files_at(&self, path: &str) -> impl Iterator<Item = File> + use<> {
+        let how = OpenHow::new()
+            .flags(LOCATE_ONLY)
+            .resolve(ResolveFlag::RESOLVE_IN_ROOT);
+        let theirs = (self.root.as_ref()).and_then(|root| openat2(root, path, how).ok());
+        [theirs.map(File::from), locate(path)]
+            .into_iter()
+            .filter_map(|located| open_regular(&located?))
+    }
+}
+
+/// Opening a device or a FIFO can block or have effects, so a path is first only located.
+const LOCATE_ONLY: OFlag = OFlag::O_PATH.union(OFlag::O_CLOEXEC);
+
+fn locate(path: &str) -> Option<File> {
+    open(path, LOCATE_ONLY, Mode::empty()).ok().map(File::from)
+}
+
+fn open_regular(located: &File) -> Option<File> {
+    located.metadata().ok().filter(Metadata::is_file)?;
+    File::open(format!("/proc/self/fd/{}", located.as_raw_fd())).ok()
+}
+
+/// Device and inode. An inode's number is not reused while its object holds it open.
+type Identity = (u64, u64);
+
+fn identity(metadata: Metadata) -> Identity {
+    (metadata.dev(), metadata.ino())
+}
+
+#[derive(Default)]
+pub struct Objects {
+    files: FxHashMap<Identity, Arc<Object>>,
+    vdsos: Vec<Arc<Object>>,
+    roots: FxHashMap<Identity, Arc<OwnedFd>>,
+}
+
+impl Objects {
+    /// The ELF file behind the mapping that `/proc/PID/map_files` calls `mapping`.
+    pub(super) fn mapped(&mut self, pid: i32, mapping: &str, path: &str) -> Option<Arc<Object>> {
+        let located = locate(&format!("/proc/{pid}/map_files/{mapping}"))?;
+        let identity = identity(located.metadata().ok()?);
+        if let Some(known) = self.files.get(&identity) {
+            return Some(known.clone());
+        }
+        let file = open_regular(&located)?;
+        let object = Arc::new(Object {
+            id: self.next_id(),
+            path: path.strip_suffix(" (deleted)").unwrap_or(path).to_owned(),
+            image: Image::open(&file).ok()?,
+            file: Some(file),
+            root: self.root(pid),
+        });
+        self.files.insert(identity, object.clone());
+        Some(object)
+    }
+
+    pub(super) fn vdso(&mut self, bytes: Vec<u8>) -> Option<Arc<Object>> {
+        if let Some(known) = self.vdsos.iter().find(|vdso| vdso.image.data() == bytes) {
+            return Some(known.clone());
+        }
+        let object = Arc::new(Object {
+            id: self.next_id(),
+            path: "[vdso]".to_owned(),
+            image: Image::from_bytes(bytes).ok()?,
+            file: None,
+            root: None,
+        });
+        self.vdsos.push(object.clone());
+        Some(object)
+    }
+
+    pub(super) fn executable(&self, pid: i32) -> Option<ObjectId> {
+        let metadata = std::fs::metadata(format!("/proc/{pid}/exe")).ok()?;
+        Some(self.files.get(&identity(metadata))?.id)
+    }
+
+    fn root(&mut self, pid: i32) -> Option<Arc<OwnedFd>> {
+        let root = locate(&format!("/proc/{pid}/root"))?;
+        let entry = self.roots.entry(identity(root.metadata().ok()?));
+        Some(entry.or_insert_with(|| Arc::new(root.into())).clone())
+    }
+
+    fn next_id(&self) -> ObjectId {
+        ObjectId((self.files.len() + self.vdsos.len()) as u32 + 1)
+    }
+}
+
+/// Real programs, compiled and started, for the tests of whatever reads a process.
+#[cfg(test)]
+pub mod fixture {
+    use std::io::{BufRead, BufReader};
+    use std::path::PathBuf;
+    use std::process::{Child, Command, Stdio};
+
+    use tempfile::TempDir;
+
+    use super::*;
+    use crate::job::address_space::AddressSpace;
+
+    pub struct Program(pub TempDir);
+
+    impl Program {
+        /// Saves `source` as `file`, and compiles it with `compiler`, which may have options.
+        pub fn build(compiler: &str, file: &str, source: &str) -> Self {
+            let program = Self(TempDir::new().unwrap());
+            std::fs::write(program.0.path().join(file), source).unwrap();
+            program.shell(&format!("{compiler} {file} -o program"));
+            program
+        }
+
+        pub fn shell(&self, script: &str) {
+            let mut shell = Command::new("sh");
+            shell.args(["-ec", script]).current_dir(self.0.path());
+            assert!(shell.status().unwrap().success(), "{script}");
+        }
+
+        pub fn path(&self) -> PathBuf {
+            self.0.path().join("program")
+        }
+
+        pub fn start(&self) -> Running {
+            Running::start(&mut Command::new(self.path()))
+        }
+
+        pub fn object(&self) -> Arc<Object> {
+            let file = File::open(self.path()).unwrap();
+            Arc::new(Object {
+                id: ObjectId(1),
+                path: self.path().to_str().unwrap().to_owned(),
+                image: Image::open(&file).unwrap(),
+                file: Some(file),
+                root: None,
+            })
+        }
+    }
+
+    /// A process that has printed its first line.
+    pub struct Running {
+        child: Child,
+        pub pid: i32,
+        pub greeting: String,
+    }
+
+    impl Running {
+        pub fn start(command: &mut Command) -> Self {
+            let piped = command.stdin(Stdio::piped()).stdout(Stdio::piped());
+            let mut child = piped.spawn().unwrap();
+            let mut greeting = String::new();
+            let mut output = BufReader::new(child.stdout.as_mut().unwrap());
+            output.read_line(&mut greeting).unwrap();
+            Self {
+                pid: child.id() as i32,
+                child,
+                greeting,
+            }
+        }
+
+        pub fn space(&self) -> AddressSpace {
+            AddressSpace::read(self.pid, &mut Objects::default()).unwrap()
+        }
+    }
+
+    impl Drop for Running {
+        fn drop(&mut self) {
+            let _ = self.child.kill();
+            let _ = self.child.wait();
+        }
+    }
+}
