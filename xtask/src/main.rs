@@ -1,5 +1,6 @@
 //! `cargo xtask`: the project's development tasks. Each installs what it needs.
 
+mod bench;
 mod demo;
 mod ebpf;
 mod lint;
@@ -25,6 +26,12 @@ enum Task {
         /// Only run the tests whose names contain this
         filter: Option<String>,
     },
+    /// Measure speed, memory and accuracy, as root; `bench --help` lists the benchmarks
+    #[command(disable_help_flag = true)]
+    Bench {
+        #[arg(allow_hyphen_values = true)]
+        arguments: Vec<String>,
+    },
     /// Compile the probes into kpx-user/bpf
     BuildEbpf {
         /// Only this architecture
@@ -45,6 +52,7 @@ fn run() -> anyhow::Result<()> {
     match task {
         Task::Demo => demo::run(&sh),
         Task::Test { all_mpi, filter } => test::run(&sh, all_mpi, filter.as_deref()),
+        Task::Bench { arguments } => bench::run(&sh, &arguments),
         Task::BuildEbpf { arch, check } => ebpf::build(&sh, arch, check),
     }
 }

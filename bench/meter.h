@@ -1,0 +1,36 @@
+// Two words that a rank shares with the benchmark through the file `meter.RANK`, so that neither
+// measuring nor steering costs the rank a system call. See xtask/src/bin/bench/job.rs.
+#pragma once
+
+#include <fcntl.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <sys/mman.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "stage.h"
+
+struct meter {
+    // Written by the rank.
+    volatile uint64_t reading;
+    // Written by the benchmark.
+    volatile uint64_t setting;
+};
+
+static inline struct meter *open_meter(int rank) {
+    char path[32];
+    snprintf(path, sizeof path, "meter.%d", rank);
+    int file = open(path, O_RDWR | O_CREAT, 0600);
+    require(file >= 0 && ftruncate(file, sizeof(struct meter)) == 0, "the meter can be created");
+    struct meter *meter = mmap(NULL, sizeof *meter, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    require(meter != MAP_FAILED, "the meter can be mapped");
+    close(file);
+    return meter;
+}
+
+static inline uint64_t clock_ns(clockid_t clock) {
+    struct timespec time;
+    clock_gettime(clock, &time);
+    return (uint64_t)time.tv_sec * 1000000000 + (uint64_t)time.tv_nsec;
+}

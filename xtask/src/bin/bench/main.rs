@@ -1,0 +1,124 @@
+//! The benchmarks. `cargo xtask bench` runs this as root, with `KPX_TRACE` set.
+//!
+//! They drive jobs and tracers as the end-to-end tests do, so whatever goes wrong is a panic,
+//! which ends one benchmark or one of its rows.
+
+mod accuracy;
+mod call_cost;
+mod empty_probe;
+mod footprint;
+mod job;
+mod peers;
+mod recovery;
+mod slowdown;
+mod table;
+
+use std::process::ExitCode;
+use std::thread;
+use std::time::Instant;
+
+use clap::{Parser, ValueEnum};
+use procfs::{CpuInfo, Current};
+
+#[derive(Parser)]
+#[command(
+    bin_name = "cargo xtask bench",
+    about = "Prints kpx's figures as Markdown tables"
+)]
+struct Options {
+    /// The benchmarks to run [default: all]
+    names: Vec<Benchmark>,
+    /// How often to repeat the measurements that are short
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..))]
+    rounds: u16,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Benchmark {
+    /// Time to attach and to detach
+    Attach,
+    /// The cost of a probed call, against an empty probe and bpftrace
+    CallCost,
+    /// The cost of a probed call with 64 ranks on the host, against 2
+    ManyRanks,
+    /// Lost events, peak memory and bytes a call
+    Footprint,
+    /// MPI time and counts, against a PMPI counter
+    Counter,
+    /// Slowdown from 100 to 1,000,000 calls/s
+    Sweep,
+    /// Slowdown of LAMMPS with 32,000 and with 500 atoms
+    Lammps,
+    /// Slowdown of an 8-byte ping-pong
+    PingPong,
+    /// Slowdown of HPCC
+    Hpcc,
+    /// How fast probes are shed when a program starts to poll, and restored when it stops
+    Recovery,
+    /// The MPI share with probes shed, against the planted one
+    ShedShare,
+    /// Function shares against perf's, and complete stacks
+    Profile,
+    /// Time from Ctrl-C to the report of a 60 s run
+    ReportDelay,
+}
+
+impl Benchmark {
+    fn run(self, rounds: usize) {
+        match self {
+            Self::Attach => footprint::attach_and_detach(rounds),
+            Self::CallCost => call_cost::against_others(rounds),
+            Self::ManyRanks => call_cost::with_many_ranks(rounds),
+            Self::Footprint => footprint::memory_and_recording(),
+            Self::Counter => accuracy::against_counter(rounds),
+            Self::Sweep => slowdown::sweep(rounds),
+            Self::Lammps => slowdown::lammps(rounds),
+            Self::PingPong => slowdown::ping_pong(rounds),
+            Self::Hpcc => slowdown::hpcc(rounds),
+            Self::Recovery => recovery::quiet_polling_quiet(rounds),
+            Self::ShedShare => accuracy::shed_share(),
+            Self::Profile => accuracy::against_perf(),
+            Self::ReportDelay => footprint::report_delay(),
+        }
+    }
+}
+
+fn describe_host() {
+    let cpus = CpuInfo::current().expect("read /proc/cpuinfo");
+    let system = nix::sys::utsname::uname().expect("name the kernel");
+    println!(
+        "{} CPUs ({}), Linux {}. Jobs have 2 ranks and use Open MPI.",
+        cpus.num_cores(),
+        cpus.model_name(0).unwrap_or("unknown model"),
+        system.release().display()
+    );
+}
+
+fn main() -> ExitCode {
+    let Options { mut names, rounds } = Options::parse();
+    if names.is_empty() {
+        names = Benchmark::value_variants().to_vec();
+    }
+    describe_host();
+    for benchmark in names {
+        let value = benchmark.to_possible_value().expect("none is hidden");
+        let about = value.get_help().expect("each is described");
+        table::start(&format!("`{}`: {about}", value.get_name()));
+        let start = Instant::now();
+        table::attempt("The remaining figures", || benchmark.run(rounds.into()));
+        let seconds = start.elapsed().as_secs();
+        println!(
+            "\n`cargo xtask bench {}` took {seconds} s.",
+            value.get_name()
+        );
+    }
+    if table::is_whole() {
+        ExitCode::SUCCESS
+    } else {
+        ExitCode::FAILURE
+    }
+}
+
+fn pause(seconds: f64) {
+    thread::sleep(std::time::Duration::from_secs_f64(seconds));
+}
