@@ -66,7 +66,7 @@ impl Symbolizer {
             flows,
             loops,
         } = self.objects.entry(object.id).or_insert_with(|| Known {
-            source: Source::load(object),
+            source: Source::new(object, DebugInfo::load(object)),
             flows: FxHashMap::default(),
             loops: FxHashMap::default(),
         });
@@ -107,8 +107,7 @@ pub struct Scope<'a> {
 }
 
 impl Source {
-    pub fn load(object: &Object) -> Self {
-        let info = DebugInfo::load(object);
+    pub fn new(object: &Object, info: DebugInfo) -> Self {
         let dwarf = info.dwarf(object).map(Arc::new);
         let context = dwarf
             .clone()

@@ -194,7 +194,7 @@ fn leave_probe_page(
         1 | 16 => 0,
         2 | 15 => 8,
         4 | 11 | 13 => 16,
-        // Probes sit where a function starts or returns, so nothing is pushed before the step.
+        // A displaced instruction. Only a return probe's slot can show whose it is.
         _ if offset >= SLOT_BYTES && offset.is_multiple_of(SLOT_BYTES) => 0,
         _ => return None,
     };
@@ -203,7 +203,7 @@ fn leave_probe_page(
         Some((hijacked, real)) if hijacked == slot => {
             Registers::new(real, slot.checked_add(8)?, registers.bp())
         }
-        _ if offset < 13 => return None,
+        _ if !(13..SLOT_BYTES).contains(&offset) => return None,
         _ => Rule::after_pushing(pushed).apply(&[], registers, &read)?,
     };
     is_return_address(space, caller.ip).then_some(caller)
