@@ -46,12 +46,12 @@ pub struct MachineLoop {
     pub start: u64,
     /// Its basic blocks, in the order of their addresses.
     pub code: Vec<Range<u64>>,
-    /// The branches that decide whether there is another turn.
+    /// The branches that can leave it or, if there are none, those that repeat it.
     pub branches: Vec<u64>,
 }
 
 impl MachineLoop {
-    fn contains(&self, address: u64) -> bool {
+    pub fn contains(&self, address: u64) -> bool {
         let next = self.code.partition_point(|block| block.end <= address);
         self.code.get(next).is_some_and(|it| it.start <= address)
     }
@@ -121,15 +121,8 @@ impl ControlFlow {
                 .neighbors(block)
                 .any(|next| !body.contains(&next))
         };
-        // A `break` or a failed check leaves too, but the loop's own test is at one of its ends.
-        let ends = || latches.iter().copied().chain([header]);
-        let deciding = [
-            latches.iter().copied().filter(|&it| leaves(it)).collect(),
-            ends().filter(|&it| leaves(it)).collect(),
-            body.iter().copied().filter(|&it| leaves(it)).collect(),
-            latches.clone(),
-        ];
-        let deciding: Vec<_> = deciding.into_iter().find(|it: &Vec<_>| !it.is_empty())?;
+        let exits: Vec<_> = body.iter().copied().filter(|&it| leaves(it)).collect();
+        let deciding = if exits.is_empty() { latches } else { exits };
         Some(MachineLoop {
             start: self.graph[header].code.start,
             code: body.iter().map(|&it| self.graph[it].code.clone()).collect(),

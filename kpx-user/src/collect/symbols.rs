@@ -9,9 +9,9 @@ use std::sync::Arc;
 
 use addr2line::Context;
 use gimli::{Dwarf, Reader as _, UnitOffset};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
-use self::debug_info::{DebugInfo, Reader};
+use self::debug_info::{DebugInfo, Reader, marks_statements};
 use super::callee::instructions;
 use super::loops::{ControlFlow, MachineLoop};
 use crate::job::image::Image;
@@ -197,6 +197,11 @@ impl Source {
             let addresses = instructions(image, block.start).map(|it| it.ip());
             addresses.take_while(|address| block.contains(address))
         });
+        // Optimisers move pieces of later statements into a loop, but not their starts.
+        let statements = self.statement_lines(found);
+        let lines = body
+            .filter_map(line_at)
+            .filter(|line| statements.as_ref().is_none_or(|it| it.contains(line)));
         let owner = self
             .frames(found.branches[0])
             .into_iter()
@@ -208,7 +213,22 @@ impl Source {
             function: owner.function,
             file: owner.file,
             from_line,
-            to_line: from_line.and_then(|_| body.filter_map(line_at).max()),
+            to_line: from_line.map(|first| lines.fold(first, u32::max)),
         }
+    }
+
+    /// The lines of the statements that start in a loop, if the compiler marked them.
+    fn statement_lines(&self, found: &MachineLoop) -> Option<FxHashSet<u32>> {
+        let unit = self.context.as_ref()?.find_dwarf_and_unit(found.start);
+        let unit = unit.skip_all_loads()?;
+        marks_statements(unit)?.then_some(())?;
+        let mut rows = unit.line_program.clone()?.rows();
+        let mut lines = FxHashSet::default();
+        while let Some((_, row)) = rows.next_row().ok()? {
+            if row.is_stmt() && found.contains(row.address()) {
+                lines.extend(row.line().and_then(|line| u32::try_from(line.get()).ok()));
+            }
+        }
+        Some(lines)
     }
 }

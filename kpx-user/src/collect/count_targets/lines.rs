@@ -8,12 +8,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use gimli::{ColumnType, FileEntry, LineProgramHeader, Reader as _, UnitRef, constants};
+use gimli::{ColumnType, FileEntry, LineProgramHeader, Reader as _, UnitRef};
 
 use super::CountTarget;
 use crate::collect::loops::ControlFlow;
 use crate::collect::symbols::Source;
-use crate::collect::symbols::debug_info::{DebugInfo, Reader};
+use crate::collect::symbols::debug_info::{DebugInfo, Reader, marks_statements};
 use crate::job::objects::Object;
 
 /// The most rows of one line that are considered in one object.
@@ -112,7 +112,7 @@ impl Search<'_> {
             }
             // The linker moves the rows of code that it discards to address 0.
             if *is_linked.get_or_insert(row.address() != 0)
-                && row.is_stmt()
+                && (row.is_stmt() || !has_marks)
                 && let Some(path) = paths.get(&row.file_index())
                 && let Some(line) = row.line().and_then(|line| u32::try_from(line.get()).ok())
             {
@@ -152,18 +152,6 @@ fn path(
     parts
         .map(|part| Some(part.to_string_lossy().ok()?.into_owned()))
         .collect()
-}
-
-fn marks_statements(unit: UnitRef<Reader>) -> Option<bool> {
-    let root = unit.entry(unit.header.root_offset()).ok()?;
-    let producer = unit
-        .attr_string(root.attr_value(constants::DW_AT_producer)?)
-        .ok()?;
-    let producer = producer.to_string().ok()?;
-    let level = producer
-        .split(' ')
-        .rfind(|option| option.starts_with("-O"))?;
-    Some(producer.starts_with("GNU C") && level != "-O0")
 }
 
 /// The addresses to probe, by the function in whose source the line stands.

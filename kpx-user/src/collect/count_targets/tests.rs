@@ -32,7 +32,18 @@ const FORTRAN: &str = "program heat
       cell = cell / turns
     end if
   end do
+  call smooth(turns)
 end program
+subroutine smooth(n)
+  real :: a(n, n), b(n, n)
+  call random_number(b)
+  do j = 2, n - 1
+    do i = 2, n - 1
+      a(i, j) = b(i - 1, j) + b(i + 1, j) + b(i, j - 1)
+    end do
+  end do
+  if (a(2, 2) > 9) stop 1
+end subroutine
 ";
 
 fn targets(program: &Program, pattern: &str) -> Result<Vec<CountTarget>, String> {
@@ -92,8 +103,8 @@ fn one_execution_gives_one_hit() {
     for level in ["-O0", "-O2"] {
         let fortran = Program::build(&format!("gfortran -g -no-pie {level}"), "a.f90", FORTRAN);
         assert_eq!(
-            hits(&fortran, "main", ["a.f90:4", "a.f90:6"]),
-            [12, 4],
+            hits(&fortran, "main", ["a.f90:4", "a.f90:6", "a.f90:16"]),
+            [12, 4, 100],
             "{level}"
         );
     }

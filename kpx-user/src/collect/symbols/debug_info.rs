@@ -7,7 +7,10 @@ use std::borrow::Cow;
 use std::ops::{Deref, Range};
 use std::sync::Arc;
 
-use gimli::{CloneStableDeref, Dwarf, EndianReader, LittleEndian, StableDeref};
+use gimli::{
+    CloneStableDeref, Dwarf, EndianReader, LittleEndian, Reader as _, StableDeref, UnitRef,
+    constants,
+};
 use object::read::elf::ElfFile64;
 use object::{Object as _, ObjectSection, ObjectSymbol, elf};
 
@@ -85,6 +88,20 @@ impl DebugInfo {
     fn name(&self, function: &FunctionSymbol) -> &str {
         str::from_utf8(&self.images[function.image].data()[function.name.clone()]).unwrap_or("")
     }
+}
+
+/// Whether the unit's line table marks where each copy of each statement starts, as GCC's does for
+/// optimised C and C++. In other units the `is_stmt` flag says little.
+pub fn marks_statements(unit: UnitRef<Reader>) -> Option<bool> {
+    let root = unit.entry(unit.header.root_offset()).ok()?;
+    let producer = unit
+        .attr_string(root.attr_value(constants::DW_AT_producer)?)
+        .ok()?;
+    let producer = producer.to_string().ok()?;
+    let level = producer
+        .split(' ')
+        .rfind(|option| option.starts_with("-O"))?;
+    Some(producer.starts_with("GNU C") && level != "-O0")
 }
 
 fn function_symbols(index: usize, image: &Image) -> Vec<FunctionSymbol> {

@@ -1,7 +1,7 @@
 use std::collections::BTreeSet;
 
 use super::*;
-use crate::job::objects::fixture::Program;
+use crate::job::objects::fixture::{Program, Running};
 
 const SOLVER: &str = "volatile double cell;
 static inline __attribute__((always_inline)) void relax(int n) {
@@ -88,6 +88,29 @@ fn names_nested_loops_by_their_lines() {
 }
 
 #[test]
+#[cfg(target_arch = "x86_64")]
+fn a_loop_is_not_named_after_code_that_was_moved_into_it() {
+    let source = "#include <cmath>
+        #include <vector>
+        extern \"C\" void work(std::vector<double> &v, int n) {
+            for (auto &x : v)
+                x = std::sqrt(x) + 1;
+            for (int i = 0; i < n; i++)
+                for (int j = 0; j < n; j++)
+                    v.at(j) += i;
+        }
+        int main() {}";
+    let object = Program::build("g++ -g -O2", "a.cpp", source).object();
+    let loops = describe_all(&object, "work")
+        .into_iter()
+        .flat_map(|it| it.loops);
+    let spans: BTreeSet<_> = loops
+        .map(|it| (it.from_line.unwrap(), it.to_line.unwrap()))
+        .collect();
+    assert_eq!(spans, BTreeSet::from([(4, 5), (6, 8), (7, 8)]));
+}
+
+#[test]
 fn stripped_code_has_a_start_but_borrows_no_name() {
     let program = Program::build("gcc -O2 -g -rdynamic", "a.c", SOLVER);
     let start = program.object().image.symbol("solve").unwrap().address;
@@ -130,4 +153,60 @@ fn demangles_cpp_and_fortran_of_a_deleted_file() {
     let object = Program::build("gfortran -g", "a.f90", fortran).object();
     assert!(chains(&object, "__grid_MOD_relax").contains("grid::relax a.f90:4"));
     assert!(chains(&object, "MAIN__").contains("MAIN__ a.f90:9"));
+}
+
+#[test]
+fn damaged_debug_information_leaves_the_symbols_name() {
+    let program = Program::build("gcc -g -O2", "a.c", SOLVER);
+    let intact = program.object();
+    let solve = intact.image.symbol("solve").unwrap();
+    let bytes = intact.image.data().to_vec();
+    let parts = [
+        ".text",
+        ".eh_frame",
+        ".debug_info",
+        ".debug_abbrev",
+        ".debug_line",
+    ]
+    .map(|name| {
+        let (_, section) = intact.image.section(name).unwrap();
+        (
+            intact.image.data().element_offset(&section[0]).unwrap(),
+            section.len(),
+        )
+    });
+    for (start, length) in parts {
+        for offset in (start..start + length).step_by(3) {
+            let mut damaged = bytes.clone();
+            damaged[offset] ^= (offset * 37) as u8 | 1;
+            std::fs::write(program.path(), damaged).unwrap();
+            let middle = solve.address + solve.size / 2;
+            let mut frames = Symbolizer::default()
+                .describe(&program.object(), middle)
+                .frames;
+            assert_eq!(frames.pop().unwrap().function.unwrap(), "solve");
+        }
+    }
+}
+
+#[test]
+fn finds_a_debug_file_that_only_the_process_can_see() {
+    let source = "int getchar(void), write(int, char *, long);
+        int main(void) { write(1, \"\\n\", 1); return getchar(); }";
+    let program = Program::build("gcc -g", "a.c", source);
+    let script = "mkdir own; mount -t tmpfs none own; cd own
+        cp ../program .; objcopy --only-keep-debug program a.debug
+        objcopy --strip-all --add-gnu-debuglink=a.debug program; exec ./program";
+    let mut command = std::process::Command::new("unshare");
+    command
+        .args(["--mount", "sh", "-ec", script])
+        .current_dir(program.0.path());
+    let running = Running::start(&mut command);
+    let space = running.space();
+    let main = program.object().image.symbol("main").unwrap().address;
+    let inside = &space.executable().unwrap().object;
+    assert_eq!(
+        chain(&Symbolizer::default().describe(inside, main)),
+        "main a.c:2"
+    );
 }
