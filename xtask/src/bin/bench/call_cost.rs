@@ -45,8 +45,8 @@ pub fn against_others(rounds: usize) {
     );
     for (name, other, target) in others {
         attempt(name, || {
-            let pair = |_| (exact_call_time(&job) - untraced, other() - untraced);
-            let (ours, theirs): (Vec<_>, Vec<_>) = (0..rounds).map(pair).unzip();
+            let pair = |_| (other() - untraced, exact_call_time(&job) - untraced);
+            let (theirs, ours): (Vec<_>, Vec<_>) = (0..rounds).map(pair).unzip();
             let ratios: Vec<_> = ours.iter().zip(&theirs).map(|(a, b)| a / b).collect();
             row(
                 &format!("Added by {name}"),

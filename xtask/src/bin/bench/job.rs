@@ -5,9 +5,11 @@ use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use kpx_tests::{Job, Json, Mpi, Program, Report, Stage, run, source};
+use nix::time::clock_getcpuclockid;
+use nix::unistd::Pid;
 
 use crate::pause;
 use crate::peers::Preloaded;
@@ -136,6 +138,9 @@ pub fn mpirun(stage: &Stage, ranks: usize) -> Command {
     stage.copy_in(&Path::new(folder.trim()).join("libmpi.so"), LIBMPI);
     let mut command = Mpi::open_mpi().mpirun(ranks, "env");
     command.arg(format!("LD_LIBRARY_PATH={}", stage.folder().display()));
+    // Most jobs are killed, and so leave their session's files and their shared memory behind.
+    command.env("OMPI_MCA_orte_tmpdir_base", stage.folder());
+    command.env("OMPI_MCA_btl_vader_backing_directory", stage.folder());
     command
 }
 
@@ -157,12 +162,25 @@ fn hpcc_input() -> String {
     adapted.flat_map(|line| [line, "\n"]).collect()
 }
 
+/// The slowest rank's progress.
+#[derive(Clone, Copy)]
+pub struct Speed {
+    pub by_wall_clock: f64,
+    /// A second that the rank was on a CPU, which leaves out whatever preempted it.
+    pub by_cpu_time: f64,
+}
+
+pub fn cpu_seconds(pid: i32) -> f64 {
+    let time = clock_getcpuclockid(Pid::from_raw(pid)).and_then(|clock| clock.now());
+    Duration::from(time.expect("read a process's CPU clock")).as_secs_f64()
+}
+
 pub trait Metered {
     fn libmpi(&self) -> PathBuf;
     fn reading(&self, rank: usize) -> f64;
     fn set_rate(&self, calls_per_second: u64);
-    /// Waits, and gives the slowest rank's progress a second meanwhile.
-    fn speed_over(&self, seconds: f64) -> f64;
+    /// Waits, and gives the speed meanwhile.
+    fn speed_over(&self, seconds: f64) -> Speed;
 }
 
 impl Metered for Job {
@@ -187,18 +205,26 @@ impl Metered for Job {
         }
     }
 
-    fn speed_over(&self, seconds: f64) -> f64 {
-        let read = |rank| (self.reading(rank), Instant::now());
+    fn speed_over(&self, seconds: f64) -> Speed {
+        let read = |rank| {
+            (
+                self.reading(rank),
+                Instant::now(),
+                cpu_seconds(self.pids[rank]),
+            )
+        };
         let before: Vec<_> = (0..self.pids.len()).map(read).collect();
         pause(seconds);
-        let speeds = before
-            .into_iter()
-            .enumerate()
-            .map(|(rank, (earlier, then))| {
-                let (later, now) = read(rank);
-                (later - earlier) / (now - then).as_secs_f64()
-            });
-        speeds.fold(f64::INFINITY, f64::min)
+        let (mut by_wall_clock, mut by_cpu_time) = (f64::INFINITY, f64::INFINITY);
+        for (rank, (earlier, then, cpu_then)) in before.into_iter().enumerate() {
+            let (later, now, cpu_now) = read(rank);
+            by_wall_clock = by_wall_clock.min((later - earlier) / (now - then).as_secs_f64());
+            by_cpu_time = by_cpu_time.min((later - earlier) / (cpu_now - cpu_then));
+        }
+        Speed {
+            by_wall_clock,
+            by_cpu_time,
+        }
     }
 }
 

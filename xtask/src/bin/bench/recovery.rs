@@ -61,14 +61,14 @@ pub fn quiet_polling_quiet(rounds: usize) {
 
 fn round(job: &Job) -> Round {
     job.set_rate(POLLING);
-    let untraced = job.speed_over(1.0);
+    let untraced = job.speed_over(1.0).by_wall_clock;
     job.set_rate(QUIET);
     let mut tracer = job.attach(&[]);
     pause(1.0);
 
     job.set_rate(POLLING);
     let shed_after = time_to_reach(job, UNPROBED_SPEED * untraced);
-    let slowdown_then = untraced / job.speed_over(2.0) - 1.0;
+    let slowdown_then = untraced / job.speed_over(2.0).by_wall_clock - 1.0;
 
     job.set_rate(QUIET);
     pause(CALM_SECONDS);
@@ -93,7 +93,7 @@ fn time_to_reach(job: &Job, speed: f64) -> f64 {
         if waited > PATIENCE_SECONDS {
             return f64::INFINITY;
         }
-        if job.speed_over(SLICE_SECONDS) >= speed {
+        if job.speed_over(SLICE_SECONDS).by_wall_clock >= speed {
             return waited;
         }
     }

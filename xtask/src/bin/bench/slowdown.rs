@@ -7,11 +7,9 @@
 use std::time::Instant;
 
 use kpx_tests::{Job, Json, Tracer};
-use nix::time::clock_getcpuclockid;
-use nix::unistd::Pid;
 use procfs::process::Process;
 
-use crate::job::{Atoms, Metered, Workload};
+use crate::job::{Atoms, Metered, Speed, Workload, cpu_seconds};
 use crate::peers::{self, Bpftrace, Preloaded};
 use crate::table::{Target, Unit, attempt, median, row};
 
@@ -53,15 +51,23 @@ fn steady(name: &str, workload: Workload, rounds: usize) {
             job.speed_over(UNTRACED_SECONDS),
         );
         untraced.push(after);
-        before.midpoint(after)
+        Speed {
+            by_wall_clock: before.by_wall_clock.midpoint(after.by_wall_clock),
+            by_cpu_time: before.by_cpu_time.midpoint(after.by_cpu_time),
+        }
     };
     for (budget, options) in BUDGETS {
         attempt(name, || {
             let round = |_| {
                 let trial = Trial::begin(&job, options);
-                let speed = job.speed_over(TRACED_SECONDS);
-                let costs = trial.end(&job);
-                (around() / speed - 1.0, costs)
+                let traced = job.speed_over(TRACED_SECONDS);
+                let mut costs = trial.end(&job);
+                let untraced = around();
+                // Other jobs' ranks spin while they wait for a preempted one, which counts as CPU time.
+                if let Workload::Sends { .. } = workload {
+                    costs.in_rank = Some(untraced.by_cpu_time / traced.by_cpu_time - 1.0);
+                }
+                (untraced.by_wall_clock / traced.by_wall_clock - 1.0, costs)
             };
             kpx_rows(name, budget, &(0..rounds).map(round).collect::<Vec<_>>());
         });
@@ -70,20 +76,23 @@ fn steady(name: &str, workload: Workload, rounds: usize) {
         let bpftrace = Bpftrace::attach(&job, workload);
         let speeds = peer_speeds(&job, rounds);
         bpftrace.detach();
-        peer_row(name, "bpftrace", around(), &speeds);
+        peer_row(name, "bpftrace", around().by_wall_clock, &speeds);
     });
     drop(job);
-    noise_row(name, &untraced);
+    let untraced: Vec<_> = untraced.iter().map(|speed| speed.by_wall_clock).collect();
     for profiler in peers::preloaded() {
         attempt(&format!("{name}, {}", profiler.name), || {
             let speeds = peer_speeds(&workload.start(Some(&profiler)), rounds);
             peer_row(name, profiler.name, median(&untraced), &speeds);
         });
     }
+    noise_row(name, &untraced);
 }
 
 fn peer_speeds(job: &Job, rounds: usize) -> Vec<f64> {
-    (0..rounds).map(|_| job.speed_over(PEER_SECONDS)).collect()
+    (0..rounds)
+        .map(|_| job.speed_over(PEER_SECONDS).by_wall_clock)
+        .collect()
 }
 
 pub fn hpcc(rounds: usize) {
@@ -113,7 +122,6 @@ pub fn hpcc(rounds: usize) {
         bpftrace.detach();
         peer_row(name, "bpftrace", median(&untraced), &[speed]);
     });
-    noise_row(name, &untraced);
     for profiler in peers::preloaded() {
         attempt(&format!("HPCC, {}", profiler.name), || {
             peer_row(
@@ -124,6 +132,7 @@ pub fn hpcc(rounds: usize) {
             );
         });
     }
+    noise_row(name, &untraced);
 }
 
 /// Lets a held job run up to `MPI_Finalize`, and gives runs a second.
@@ -148,6 +157,8 @@ struct Costs {
     collector: f64,
     /// A rank's CPU time in the kernel, where the probes run.
     kernel: f64,
+    /// What probes and samples add to a rank's CPU time, where that can be told finely.
+    in_rank: Option<f64>,
 }
 
 impl Trial {
@@ -164,16 +175,12 @@ impl Trial {
     fn end(mut self, job: &Job) -> Costs {
         let seconds = self.start.elapsed().as_secs_f64();
         Costs {
+            in_rank: None,
             collector: (cpu_seconds(self.tracer.process.pid()) - self.collector_s) / seconds,
             kernel: (mean_kernel_seconds(&job.pids) - self.kernel_s) / seconds,
             reported: self.tracer.interrupt()["overhead"]["estimated"].number(),
         }
     }
-}
-
-fn cpu_seconds(pid: i32) -> f64 {
-    let time = clock_getcpuclockid(Pid::from_raw(pid)).and_then(|clock| clock.now());
-    std::time::Duration::from(time.expect("read the tracer's CPU clock")).as_secs_f64()
 }
 
 fn mean_kernel_seconds(pids: &[i32]) -> f64 {
@@ -189,44 +196,42 @@ fn mean_kernel_seconds(pids: &[i32]) -> f64 {
 }
 
 fn kpx_rows(name: &str, budget: f64, trials: &[(f64, Costs)]) {
-    let show = |label: &str, unit, figure: fn(f64, &Costs) -> f64, target| {
-        let values: Vec<_> = trials
+    let show = |label: &str, unit, target, figure: fn(f64, &Costs) -> f64| {
+        let values = trials
             .iter()
-            .map(|(slowdown, costs)| figure(*slowdown, costs))
-            .collect();
-        row(label, unit, &values, target);
+            .map(|(slowdown, costs)| figure(*slowdown, costs));
+        row(label, unit, &values.collect::<Vec<_>>(), target);
     };
+    let share = |label, figure| show(label, Unit::Percent, Target::None, figure);
+    let (inside, near) = (Target::AtMost(budget), Target::Within(0.01));
+
     let label = format!("**{name}, kpx at {}%**: slowdown", budget * 100.0);
+    show(&label, Unit::Percent, inside, |slowdown, _| slowdown);
+    share("↳ reported cost", |_, costs| costs.reported);
     show(
-        &label,
-        Unit::Percent,
-        |slowdown, _| slowdown,
-        Target::AtMost(budget),
-    );
-    show(
-        "↳ reported cost",
-        Unit::Percent,
-        |_, costs| costs.reported,
-        Target::None,
-    );
-    show(
-        "↳ reported less measured",
+        "↳ reported less slowdown",
         Unit::Points,
+        near,
         |slowdown, costs| costs.reported - slowdown,
-        Target::Within(0.01),
     );
-    show(
-        "↳ collector's CPU time",
-        Unit::Percent,
-        |_, costs| costs.collector,
-        Target::None,
-    );
-    show(
-        "↳ a rank's kernel time, probes included",
-        Unit::Percent,
-        |_, costs| costs.kernel,
-        Target::None,
-    );
+    share("↳ CPU time of the collector", |_, costs| costs.collector);
+
+    let with_collector = |(_, costs): &(f64, Costs)| Some(costs.in_rank? + costs.collector);
+    match trials
+        .iter()
+        .map(with_collector)
+        .collect::<Option<Vec<_>>>()
+    {
+        Some(totals) => row(
+            "↳ CPU time of the collector and a rank's probes",
+            Unit::Percent,
+            &totals,
+            inside,
+        ),
+        None => share("↳ a rank's kernel time, probes included", |_, costs| {
+            costs.kernel
+        }),
+    }
 }
 
 fn peer_row(name: &str, peer: &str, untraced: f64, speeds: &[f64]) {
