@@ -9,6 +9,7 @@ use std::sync::{Once, OnceLock};
 
 use anyhow::{Context, Result};
 use gimli::UnwindSection;
+use iced_x86::{Decoder, DecoderOptions, Instruction};
 use memmap2::Mmap;
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
 use object::read::elf::{FileHeader, ProgramHeader, SectionHeader, SectionTable, Sym, SymbolTable};
@@ -53,6 +54,8 @@ pub struct Image {
     names: OnceLock<Vec<Named>>,
     functions: OnceLock<Vec<Range<u64>>>,
     relocations: OnceLock<Vec<elf::Rela64<LE>>>,
+    /// Pairs of an address and an exported function that leads to it.
+    ways: OnceLock<Vec<(u64, u64)>>,
 }
 
 impl Image {
@@ -86,6 +89,7 @@ impl Image {
             names: OnceLock::new(),
             functions: OnceLock::new(),
             relocations: OnceLock::new(),
+            ways: OnceLock::new(),
         })
     }
 
@@ -204,6 +208,50 @@ impl Image {
         }
     }
 
+    /// How many exported functions start at `address`, or are short and jump to it (x86-64).
+    pub fn ways_into(&self, address: u64) -> usize {
+        let ways = self.ways.get_or_init(|| self.index_ways());
+        ways.partition_point(|way| way.0 <= address) - ways.partition_point(|way| way.0 < address)
+    }
+
+    /// Decodes x86-64 code from `range.start`, up to the end of the range or of its segment.
+    pub fn instructions(&self, range: Range<u64>) -> impl Iterator<Item = Instruction> + use<'_> {
+        let bytes = self.bytes_at(range.start).unwrap_or_default();
+        let length = range
+            .end
+            .saturating_sub(range.start)
+            .min(bytes.len() as u64);
+        Decoder::with_ip(
+            64,
+            &bytes[..length as usize],
+            range.start,
+            DecoderOptions::NONE,
+        )
+        .into_iter()
+    }
+
+    fn index_ways(&self) -> Vec<(u64, u64)> {
+        const LONGEST_WRAPPER: u64 = 128;
+        let [exported, _] = self.symbol_tables();
+        let mut ways = Vec::new();
+        for function in functions_in(&exported) {
+            ways.push((function.start, function.start));
+            if function.end - function.start <= LONGEST_WRAPPER {
+                let targets = self
+                    .instructions(function.clone())
+                    .map(|jump| jump.near_branch_target());
+                ways.extend(
+                    targets
+                        .filter(|&target| target != 0)
+                        .map(|target| (target, function.start)),
+                );
+            }
+        }
+        ways.sort_unstable();
+        ways.dedup();
+        ways
+    }
+
     fn segment_at(&self, address: u64) -> Option<&Segment> {
         self.segments.iter().find(|segment| {
             address
@@ -225,15 +273,7 @@ impl Image {
     }
 
     fn index_functions(&self) -> Vec<Range<u64>> {
-        let mut functions: Vec<_> = self
-            .symbol_tables()
-            .iter()
-            .flat_map(SymbolTable::iter)
-            .filter(|symbol| matches!(symbol.st_type(), elf::STT_FUNC | elf::STT_GNU_IFUNC))
-            .filter_map(definition)
-            .filter(|symbol| symbol.size > 0)
-            .map(|symbol| symbol.address..symbol.address.saturating_add(symbol.size))
-            .collect();
+        let mut functions: Vec<_> = self.symbol_tables().iter().flat_map(functions_in).collect();
         functions.sort_unstable_by_key(|function| (function.start, function.end));
         functions.dedup();
         functions
@@ -331,6 +371,15 @@ fn index_names(tables: &[SymbolTable<'_, Header>; 2]) -> Vec<Named> {
     names
 }
 
+fn functions_in(table: &SymbolTable<'_, Header>) -> impl Iterator<Item = Range<u64>> {
+    table
+        .iter()
+        .filter(|symbol| matches!(symbol.st_type(), elf::STT_FUNC | elf::STT_GNU_IFUNC))
+        .filter_map(definition)
+        .filter(|symbol| symbol.size > 0)
+        .map(|symbol| symbol.address..symbol.address.saturating_add(symbol.size))
+}
+
 fn hash_name(name: &str) -> u32 {
     FxBuildHasher.hash_one(name) as u32
 }
@@ -352,71 +401,5 @@ fn definition(symbol: &elf::Sym64<LE>) -> Option<Symbol> {
 }
 
 #[cfg(test)]
-mod tests {
-    use std::io::Write;
-
-    use super::*;
-
-    fn libc_path() -> String {
-        let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
-        let line = maps
-            .lines()
-            .find(|line| line.ends_with("/libc.so.6"))
-            .unwrap();
-        line.split_whitespace().last().unwrap().to_owned()
-    }
-
-    #[test]
-    fn finds_the_functions_of_a_stripped_library() {
-        let image = Image::open(&File::open(libc_path()).unwrap()).unwrap();
-        assert_eq!(image.soname(), Some("libc.so.6"));
-        assert_eq!(image.build_id().unwrap().len(), 20);
-        let Symbol { address, size } = image.symbol("getenv").unwrap();
-        assert_eq!(
-            image.function_at(address + 1),
-            Some(address..address + size)
-        );
-        assert_eq!(
-            image.unwind_entry_at(address + 1),
-            Some(address..address + size)
-        );
-        assert_eq!(
-            image.address_of_offset(image.file_offset(address).unwrap()),
-            Some(address)
-        );
-        assert_eq!(image.symbol("getenv_"), None);
-    }
-
-    #[test]
-    fn tells_imports_from_definitions() {
-        let image = Image::open(&File::open(libc_path()).unwrap()).unwrap();
-        assert!(
-            image
-                .symbols()
-                .any(|symbol| symbol == ("_rtld_global", None))
-        );
-        let (start, table) = image.section(".got").unwrap();
-        let slots: Vec<_> = (0..table.len() as u64)
-            .filter_map(|at| image.slot(start + at))
-            .collect();
-        assert!(slots.contains(&Slot::Import("_rtld_global")));
-        assert!(slots.contains(&Slot::Local(image.symbol("stdout").unwrap().address)));
-    }
-
-    #[test]
-    fn survives_the_truncation_of_its_file() {
-        let mut file = tempfile::tempfile().unwrap();
-        file.write_all(&std::fs::read(libc_path()).unwrap())
-            .unwrap();
-        let image = Image::open(&file).unwrap();
-        let address = image.symbol("getenv").unwrap().address;
-        file.set_len(0).unwrap();
-        assert_eq!(image.bytes_at(address).unwrap()[..4], [0; 4]);
-        assert_eq!(image.symbol("getenv"), None);
-    }
-
-    #[test]
-    fn refuses_what_is_not_elf() {
-        assert!(Image::from_bytes(b"#!/bin/sh\n".to_vec()).is_err());
-    }
-}
+#[path = "image/tests.rs"]
+mod tests;

@@ -1,0 +1,156 @@
+//! Interprets one call of a library function that answers through `int *` arguments.
+
+use std::collections::VecDeque;
+
+use iced_x86::{FlowControl, Instruction, Mnemonic, Register};
+
+use super::machine::{ARGUMENTS, Machine, Memory, is_conditional_move};
+use super::value::{Operator, Value};
+use crate::job::image::{Image, Slot};
+
+// Not canonical addresses, so nothing of a real process is there.
+const STACK: u64 = 0x4000_0000_0000_0000;
+const OUTPUTS: u64 = STACK + 0x1000;
+const CALLER: u64 = STACK + 0x2000;
+
+const MOST_STEPS: usize = 20_000;
+
+pub struct Library<'a> {
+    pub image: &'a Image,
+    pub bias: u64,
+    pub memory: Memory<'a>,
+    /// Whether to try both ways where a condition is unknown, rather than give up.
+    pub explore: bool,
+}
+
+#[derive(Clone)]
+struct Path {
+    machine: Machine,
+    next: u64,
+}
+
+impl Library<'_> {
+    /// Calls `function` with `inputs` followed by `N` pointers to outputs. The answer is what
+    /// `accept` makes of the outputs on the shortest path that returns success and suits it.
+    pub fn call<const N: usize, T>(
+        &self,
+        function: &str,
+        inputs: &[Value],
+        accept: impl Fn([Value; N]) -> Option<T>,
+    ) -> Option<T> {
+        let start = self
+            .image
+            .symbol(function)
+            .filter(|_| self.image.is_x86_64())?;
+        let outputs: [Value; N] =
+            std::array::from_fn(|index| Value::Known(OUTPUTS + 8 * index as u64));
+        let mut machine = Machine::new(STACK);
+        for (register, value) in ARGUMENTS.into_iter().zip(inputs.iter().chain(&outputs)) {
+            machine.set(register, value.clone());
+        }
+        machine.push(Value::Known(CALLER));
+        let mut paths = VecDeque::from([Path {
+            machine,
+            next: start.address.wrapping_add(self.bias),
+        }]);
+        for _ in 0..MOST_STEPS {
+            let mut path = paths.pop_front()?;
+            if path.next != CALLER {
+                if self.step(&mut path, &mut paths).is_some() {
+                    paths.push_back(path);
+                }
+            } else if path.machine.get(Register::EAX) == Value::Known(0) {
+                let stored = outputs
+                    .clone()
+                    .map(|output| path.machine.load(output, 4, &|_, _| Value::Unknown));
+                if let Some(answer) = accept(stored) {
+                    return Some(answer);
+                }
+            }
+        }
+        None
+    }
+
+    /// Advances `path` by an instruction; `None` if it cannot be followed.
+    fn step(&self, path: &mut Path, forks: &mut VecDeque<Path>) -> Option<()> {
+        let code = self.image.bytes_at(path.next.wrapping_sub(self.bias))?;
+        let instruction = iced_x86::Decoder::with_ip(64, code, path.next, 0).decode();
+        path.next = instruction.next_ip();
+        match instruction.flow_control() {
+            FlowControl::Next if !is_conditional_move(&instruction) => {
+                path.machine.execute(&instruction, self.memory)
+            }
+            FlowControl::Next | FlowControl::ConditionalBranch => {
+                let holds = path.machine.condition(&instruction).known();
+                if holds.is_none() {
+                    let mut fork = self.explore.then(|| path.clone())?;
+                    self.decide(&mut fork, &instruction, true);
+                    forks.push_back(fork);
+                }
+                self.decide(path, &instruction, holds == Some(1));
+            }
+            FlowControl::Call
+            | FlowControl::IndirectCall
+            | FlowControl::UnconditionalBranch
+            | FlowControl::IndirectBranch => self.transfer(path, &instruction)?,
+            FlowControl::Return => path.next = path.machine.pop(self.memory).known()?,
+            _ => return None,
+        }
+        Some(())
+    }
+
+    fn decide(&self, path: &mut Path, instruction: &Instruction, holds: bool) {
+        if is_conditional_move(instruction) {
+            let chosen = path.machine.operand(instruction, holds.into(), self.memory);
+            path.machine.assign(instruction, chosen);
+        } else if holds {
+            path.next = instruction.near_branch_target();
+        }
+    }
+
+    /// Takes a call or jump. The process's own slot may not be bound yet, so the file's decides.
+    fn transfer(&self, path: &mut Path, branch: &Instruction) -> Option<()> {
+        let machine = &mut path.machine;
+        let target = match branch.near_branch_target() {
+            0 => machine.operand(branch, 0, self.memory).known(),
+            direct => Some(direct),
+        };
+        if branch.mnemonic() == Mnemonic::Call {
+            machine.push(Value::Known(branch.next_ip()));
+        }
+        let slot = branch
+            .is_ip_rel_memory_operand()
+            .then(|| branch.ip_rel_memory_address().wrapping_sub(self.bias));
+        path.next = match slot.and_then(|slot| self.image.slot(slot)) {
+            Some(Slot::Local(address)) => address.wrapping_add(self.bias),
+            Some(Slot::Import(name)) => {
+                pass_lock(machine, name)?;
+                machine.pop(self.memory).known()?
+            }
+            None => target?,
+        };
+        Some(())
+    }
+}
+
+/// Stands in for the imports with which a threaded MPICH takes its lock; `None` for any other.
+fn pass_lock(machine: &mut Machine, import: &str) -> Option<()> {
+    let result = match import {
+        "pthread_self" => STACK,
+        "pthread_mutex_unlock" => 0,
+        "pthread_mutex_lock" => {
+            // A real thread may hold it now, and MPICH asserts that the owner and depth which it
+            // keeps after the mutex are clear.
+            let owner = machine
+                .get(Register::RDI)
+                .with(Operator::Add, size_of::<libc::pthread_mutex_t>() as u64);
+            machine.store(&owner, 8, Value::Known(0));
+            machine.store(&owner.with(Operator::Add, 8), 4, Value::Known(0));
+            0
+        }
+        _ => return None,
+    };
+    machine.skip_call();
+    machine.set(Register::RAX, Value::Known(result));
+    Some(())
+}

@@ -1,0 +1,22 @@
+//! Learns what an MPI library's handles point to from the machine code of its own accessors.
+//!
+//! Offsets differ between versions and builds, and production libraries carry no debug information,
+//! but `MPI_Comm_rank` has to know where the rank is.
+
+mod call;
+pub mod machine;
+mod offsets;
+#[cfg(all(test, target_arch = "x86_64"))]
+mod tests;
+mod topology;
+pub mod value;
+
+pub use offsets::layout;
+pub use topology::{Neighbours, neighbours};
+
+/// What an ABI's handles are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Handles {
+    Pointers,
+    Integers,
+}

@@ -1,0 +1,194 @@
+//! Derives a library's [`Layout`] from the formulas that its accessors store.
+
+use kpx_common::handles::{Field, Layout, Pool, integer};
+
+use super::Handles;
+use super::call::Library;
+use super::value::{Formula, Operator, Value, mask};
+use crate::job::image::{Image, Slot};
+
+/// Below this an address comes from a null pointer; an offset in an object is never above it.
+const NULL_PAGE: u64 = 4096;
+const LARGEST_OBJECT: u64 = 1 << 16;
+
+/// What cannot be derived stays unknown.
+pub fn layout(image: &Image, handles: Handles) -> Layout {
+    let constants = image.section(".rodata");
+    let memory = |address: Value, bytes| match address.known() {
+        Some(..NULL_PAGE) => Value::Unknown,
+        Some(at) => match image.slot(at) {
+            Some(Slot::Local(target)) => Value::Known(target).truncated(bytes),
+            _ => constant(constants, at, bytes).map_or_else(|| address.load(bytes), Value::Known),
+        },
+        None => address.load(bytes),
+    };
+    let library = Library {
+        image,
+        bias: 0,
+        memory: &memory,
+        explore: true,
+    };
+    let datatypes = Objects {
+        library: &library,
+        handles,
+        kind: integer::DATATYPE,
+    };
+    let communicators = Objects {
+        kind: integer::COMMUNICATOR,
+        ..datatypes
+    };
+    let (inter, inter_mask, inter_value) = communicators
+        .flag("PMPI_Comm_test_inter")
+        .unwrap_or_default();
+    Layout {
+        datatypes: datatypes.pool("PMPI_Type_size").unwrap_or_default(),
+        communicators: communicators.pool("PMPI_Comm_rank").unwrap_or_default(),
+        datatype_size: datatypes.field("PMPI_Type_size"),
+        rank: communicators.field("PMPI_Comm_rank"),
+        size: communicators.field("PMPI_Comm_size"),
+        remote_size: communicators.field("PMPI_Comm_remote_size"),
+        inter,
+        inter_mask,
+        inter_value,
+        handle_bytes: match handles {
+            Handles::Pointers => 8,
+            Handles::Integers => 4,
+        },
+    }
+}
+
+fn constant(section: Option<(u64, &[u8])>, address: u64, bytes: u32) -> Option<u64> {
+    let (start, contents) = section?;
+    let contents = contents.get(usize::try_from(address.checked_sub(start)?).ok()?..)?;
+    let little_endian = contents.get(..bytes as usize)?.iter().rev();
+    Some(little_endian.fold(0, |number, &byte| number << 8 | u64::from(byte)))
+}
+
+/// One kind of object in one library.
+#[derive(Clone, Copy)]
+struct Objects<'a> {
+    library: &'a Library<'a>,
+    handles: Handles,
+    kind: u32,
+}
+
+impl Objects<'_> {
+    /// Asks about an object whose address is a formula, so that offsets stand apart from it: the
+    /// argument itself, or the first object in block 1 of the pool.
+    fn ask<T>(&self, accessor: &str, accept: impl Fn(&Value) -> Option<T>) -> Option<T> {
+        let handle = match self.handles {
+            Handles::Pointers => Value::Argument(0),
+            Handles::Integers => {
+                Value::Known((integer::INDIRECT | self.kind | 1 << integer::BLOCK_SHIFT).into())
+            }
+        };
+        self.library
+            .call(accessor, &[handle], |[answer]| accept(&answer))
+    }
+
+    fn field(&self, accessor: &str) -> Field {
+        self.ask(accessor, |answer| self.as_field(answer))
+            .unwrap_or_default()
+    }
+
+    /// A field, and the mask and value with which the accessor tests it.
+    fn flag(&self, accessor: &str) -> Option<(Field, u32, u32)> {
+        self.ask(accessor, |answer| {
+            let (tested, bits, value) = as_test(answer)?;
+            Some((self.as_field(tested)?, bits as u32, value as u32))
+        })
+    }
+
+    fn as_field(&self, value: &Value) -> Option<Field> {
+        let (base, offset, bytes) = as_member(value)?;
+        let pointer = match self.handles {
+            Handles::Integers => blocks_of(base).map(|_| Field::INLINE)?,
+            Handles::Pointers if *base == Value::Argument(0) => Field::INLINE,
+            Handles::Pointers => match as_member(base)? {
+                (Value::Argument(0), pointer, 8) => pointer,
+                _ => return None,
+            },
+        };
+        Some(Field {
+            pointer,
+            offset,
+            bytes,
+        })
+    }
+
+    fn pool(&self, accessor: &str) -> Option<Pool> {
+        if self.handles == Handles::Pointers {
+            return None;
+        }
+        let (blocks, offset) = self.ask(accessor, |answer| {
+            let (base, offset, _) = as_member(answer)?;
+            Some((blocks_of(base)?, offset))
+        })?;
+        let object = |storage: u32, index: u32| {
+            let handle = Value::Known((storage | self.kind | index).into());
+            self.library.call(accessor, &[handle], |[answer]| {
+                match answer.as_int().formula()? {
+                    Formula::Load(address, _) => address.known()?.checked_sub(offset.into()),
+                    Formula::Apply(..) => None,
+                }
+            })
+        };
+        let array = |storage| {
+            let first = object(storage, 0)?;
+            let stride = object(storage, 1)?.checked_sub(first)?;
+            (u64::from(offset) < stride && stride < LARGEST_OBJECT).then_some((first, stride))
+        };
+        let (direct, stride) = array(integer::DIRECT)?;
+        // A builtin datatype's size is in its handle.
+        let builtin = (self.kind != integer::DATATYPE)
+            .then(|| array(integer::BUILTIN))
+            .flatten();
+        let builtin = builtin
+            .filter(|builtin| builtin.1 == stride)
+            .map_or(0, |builtin| builtin.0);
+        Some(Pool {
+            builtin,
+            direct,
+            blocks,
+            stride,
+        })
+    }
+}
+
+/// Matches `base->member`, giving the base and the member's offset and size.
+fn as_member(value: &Value) -> Option<(&Value, u32, u32)> {
+    let Formula::Load(address, bytes) = value.as_int().formula()? else {
+        return None;
+    };
+    let (base, offset) = address.displaced();
+    (offset < LARGEST_OBJECT).then_some((base, offset as u32, *bytes))
+}
+
+/// Matches `(*blocks)[1]`, giving `blocks`.
+fn blocks_of(object: &Value) -> Option<u64> {
+    let (array, 8, 8) = as_member(object)? else {
+        return None;
+    };
+    let (blocks, 0, 8) = as_member(array)? else {
+        return None;
+    };
+    blocks.known()
+}
+
+/// Matches what is true when `tested & bits == value`, giving those three.
+fn as_test(answer: &Value) -> Option<(&Value, u64, u64)> {
+    let Formula::Apply(operator, left, Value::Known(constant)) = answer.formula()? else {
+        return None;
+    };
+    match (operator, *constant, left.formula()?) {
+        (Operator::And, bit, Formula::Load(..)) if bit.is_power_of_two() => Some((left, bit, bit)),
+        (Operator::And, bits, Formula::Apply(Operator::Equal, ..)) if bits & 1 == 1 => {
+            as_test(left)
+        }
+        (Operator::Equal, value, Formula::Load(_, bytes)) => Some((left, mask(*bytes), value)),
+        (Operator::Equal, 0, Formula::Apply(Operator::Equal, nonzero, Value::Known(0))) => {
+            as_test(nonzero)
+        }
+        _ => None,
+    }
+}
