@@ -21,7 +21,7 @@ mod wait;
 pub use job::Job;
 pub use mpi::{Family, Mpi};
 pub use nix::sys::signal::Signal;
-pub use process::{Outcome, Process, descendants, mapped_file, patched_files, run, signal};
+pub use process::{Outcome, Process, descendants, mapped_file, patched_bytes, run, signal};
 pub use program::{Program, marked_line, source};
 pub use report::{Json, Report, assert_near};
 pub use stage::{Figures, Stage};

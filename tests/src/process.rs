@@ -4,7 +4,7 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus, Stdio};
-use std::thread;
+use std::{io, thread};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -177,43 +177,50 @@ pub fn descendants(ancestor: i32) -> Vec<i32> {
     family.split_off(1)
 }
 
-fn code_mappings(pid: i32) -> impl Iterator<Item = (PathBuf, MemoryMap)> {
+/// The code that a process maps from files whose names start so.
+fn code_mappings(pid: i32, prefix: &str) -> Vec<(PathBuf, MemoryMap)> {
     let maps = procfs::process::Process::new(pid).and_then(|process| process.maps());
     maps.expect("read a process's mappings")
         .into_iter()
         .filter(|map| map.perms.contains(MMPermissions::EXECUTE))
         .filter_map(|map| match &map.pathname {
-            MMapPath::Path(path) => Some((path.clone(), map)),
+            MMapPath::Path(path) if path.file_name()?.to_str()?.starts_with(prefix) => {
+                Some((path.clone(), map))
+            }
             _ => None,
         })
+        .collect()
 }
 
 /// The file with code in a process whose name starts so.
 #[track_caller]
 pub fn mapped_file(pid: i32, prefix: &str) -> PathBuf {
-    code_mappings(pid)
-        .map(|(path, _)| path)
-        .find(|path| {
-            path.file_name()
-                .is_some_and(|name| name.to_string_lossy().starts_with(prefix))
-        })
+    let first = code_mappings(pid, prefix).into_iter().next();
+    first
         .unwrap_or_else(|| panic!("process {pid} maps no {prefix}"))
+        .0
 }
 
-/// The files whose code in a process differs from that on disk, which is how a probe shows.
-pub fn patched_files(pid: i32) -> Vec<PathBuf> {
+/// How many bytes of a process's code differ from the files on disk, which is how probes show.
+/// It looks at the files whose names start with `prefix`.
+pub fn patched_bytes(pid: i32, prefix: &str) -> usize {
+    const PAGE: usize = 4096;
     let memory = File::open(format!("/proc/{pid}/mem")).expect("open a process's memory");
-    let is_patched = |map: &MemoryMap| {
+    let compare = |map: &MemoryMap| -> io::Result<usize> {
         let (start, end) = map.address;
         let file = File::open(format!("/proc/{pid}/map_files/{start:x}-{end:x}"))?;
         let length = (end - start).min(file.metadata()?.len() - map.offset) as usize;
         let (mut on_disk, mut in_memory) = (vec![0; length], vec![0; length]);
         file.read_exact_at(&mut on_disk, map.offset)?;
         memory.read_exact_at(&mut in_memory, start)?;
-        std::io::Result::Ok(on_disk != in_memory)
+        let pages = on_disk.chunks(PAGE).zip(in_memory.chunks(PAGE));
+        let bytes = pages
+            .filter(|(a, b)| a != b)
+            .flat_map(|(a, b)| a.iter().zip(b));
+        Ok(bytes.filter(|(a, b)| a != b).count())
     };
-    code_mappings(pid)
-        .filter(|(_, map)| is_patched(map).expect("compare code with its file"))
-        .map(|(path, _)| path)
-        .collect()
+    code_mappings(pid, prefix)
+        .iter()
+        .map(|(_, map)| compare(map).expect("compare code with its file"))
+        .sum()
 }

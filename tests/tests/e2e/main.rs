@@ -1,0 +1,20 @@
+//! End-to-end tests: the real `kpx-trace` loads its probes into the real kernel and traces real jobs.
+//! They need root. See the `kpx_tests` library for the variables that they read.
+
+mod attach;
+mod bad_input;
+mod budget;
+mod calls;
+mod checks;
+mod command_line;
+mod counts;
+mod efficiency;
+mod endings;
+mod harmless;
+mod lammps;
+mod languages;
+mod launch;
+mod libraries;
+mod off_cpu;
+mod profile;
+mod recording;
