@@ -1,0 +1,98 @@
+//! What the ids in one host's recording stand for. An id that was never defined means "unknown".
+
+use rustc_hash::FxHashMap;
+use serde::Serialize;
+
+use crate::recording::{Frame, Location, Loop, Object, Source, SourceLine};
+
+/// A place in the program.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+pub struct Site {
+    pub function: Option<String>,
+    pub file: Option<String>,
+    pub line: Option<u32>,
+    /// The base name of the executable or library.
+    pub object: Option<String>,
+    pub offset: Option<u64>,
+}
+
+#[derive(Default)]
+pub struct Catalog {
+    /// MPI call number n is at n - 1.
+    pub call_names: Vec<String>,
+    object_paths: FxHashMap<u32, String>,
+    locations: FxHashMap<u32, Location>,
+    sources: FxHashMap<u32, Source>,
+    frames: FxHashMap<u32, Frame>,
+}
+
+impl Catalog {
+    pub fn add_object(&mut self, object: Object) {
+        self.object_paths.insert(object.id, object.path);
+    }
+
+    pub fn add_location(&mut self, location: Location) {
+        if location.id != 0 {
+            self.locations.insert(location.id, location);
+        }
+    }
+
+    pub fn add_source(&mut self, source: Source) {
+        self.sources.insert(source.location, source);
+    }
+
+    /// Takes a frame only once, and only after its caller, so that no chain of callers is a cycle.
+    pub fn add_frame(&mut self, frame: Frame) {
+        if frame.id != 0 && (frame.caller == 0 || self.frames.contains_key(&frame.caller)) {
+            self.frames.entry(frame.id).or_insert(frame);
+        }
+    }
+
+    pub fn call_name(&self, call: u32) -> &str {
+        let index = (call as usize).wrapping_sub(1);
+        self.call_names.get(index).map_or("unknown", String::as_str)
+    }
+
+    pub fn frame(&self, id: u32) -> Option<&Frame> {
+        self.frames.get(&id)
+    }
+
+    /// The innermost place that the program's author wrote.
+    pub fn site(&self, location: u32) -> Site {
+        self.sites(location).into_iter().next().unwrap_or_default()
+    }
+
+    /// The innermost inlined function first, the physical one last; none for an unknown location.
+    pub fn sites(&self, location: u32) -> Vec<Site> {
+        let Some(found) = self.locations.get(&location) else {
+            return Vec::new();
+        };
+        let source = self.sources.get(&location);
+        let path = self.object_paths.get(&found.object);
+        let object = path.and_then(|path| path.rsplit('/').next());
+        let start = source
+            .and_then(|it| it.function_start)
+            .unwrap_or(found.address);
+        let site = |line: &SourceLine| Site {
+            function: (line.function.clone()).or_else(|| Some(format!("{}+{start:#x}", object?))),
+            file: line.file.clone(),
+            line: line.line,
+            object: object.map(str::to_owned),
+            offset: object.map(|_| found.address),
+        };
+        let Some((physical, inlined)) = source.and_then(|source| source.lines.split_last()) else {
+            return vec![site(&SourceLine::default())];
+        };
+        let written = inlined
+            .iter()
+            .skip_while(|line| line.function().starts_with("MPI::"));
+        written.chain([physical]).map(site).collect()
+    }
+
+    /// The loops around a location, innermost first.
+    pub fn loops(&self, location: u32) -> &[Loop] {
+        self.sources
+            .get(&location)
+            .map_or(&[], |source| &source.loops)
+    }
+}
