@@ -5,6 +5,9 @@ use serde::Serialize;
 
 use crate::recording::{Frame, Location, Loop, Object, Source, SourceLine};
 
+/// Deeper than any stack that the tracer records.
+const MAX_DEPTH: usize = 2048;
+
 /// A place in the program.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 pub struct Site {
@@ -87,6 +90,25 @@ impl Catalog {
             .iter()
             .skip_while(|line| line.function().starts_with("MPI::"));
         written.chain([physical]).map(site).collect()
+    }
+
+    /// Where the function is declared that is inlined `depth` deep at a location; 0 deep is the
+    /// physical one.
+    pub fn declared_line(&self, location: u32, depth: usize) -> Option<u32> {
+        let source = self.sources.get(&location)?;
+        let index = source.lines.len().checked_sub(depth + 1)?;
+        source.lines[index].line
+    }
+
+    /// The object and address at which the physical function around a location starts.
+    pub fn function_start(&self, location: u32) -> Option<(u32, u64)> {
+        let start = self.sources.get(&location)?.function_start?;
+        Some((self.locations.get(&location)?.object, start))
+    }
+
+    /// The frames from `leaf` to its thread's start.
+    pub fn stack(&self, leaf: u32) -> impl Iterator<Item = &Frame> {
+        std::iter::successors(self.frame(leaf), |frame| self.frame(frame.caller)).take(MAX_DEPTH)
     }
 
     /// The loops around a location, innermost first.

@@ -8,7 +8,7 @@ mod tests;
 use std::sync::Arc;
 
 use addr2line::Context;
-use gimli::{Dwarf, Reader as _, UnitOffset};
+use gimli::{AttributeValue, Dwarf, Reader as _, UnitOffset, constants};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::debug_info::{DebugInfo, Reader, marks_statements};
@@ -24,6 +24,8 @@ pub struct Description {
     pub function_start: Option<u64>,
     /// The innermost inlined function first, the physical one last. Never empty.
     pub frames: Vec<SourceFrame>,
+    /// For each frame, where its function is declared; 0 or missing if unknown.
+    pub declared_lines: Vec<u32>,
     /// Innermost first.
     pub loops: Vec<Loop>,
 }
@@ -79,6 +81,7 @@ impl Symbolizer {
         Description {
             function_start: function.map(|function| function.start),
             frames: source.frames(address),
+            declared_lines: source.declared_lines(address),
             loops: (flow.iter().flat_map(|flow| flow.loops_around(address)))
                 .map(|found| {
                     let named = loops.entry(found.start);
@@ -164,6 +167,38 @@ impl Source {
         }
         frames.reverse();
         frames
+    }
+
+    fn declared_lines(&self, address: u64) -> Vec<u32> {
+        let line = |scope: &Scope| {
+            let unit = self
+                .context
+                .as_ref()?
+                .find_dwarf_and_unit(address)
+                .skip_all_loads()?;
+            let mut entry = unit.entry(scope.entry?).ok()?;
+            // A copy refers to the function's definition, and that may refer to a prototype.
+            for link in [
+                constants::DW_AT_abstract_origin,
+                constants::DW_AT_specification,
+            ] {
+                if let Some(AttributeValue::UnitRef(next)) = entry.attr_value(link)
+                    && !entry.has_attr(constants::DW_AT_decl_line)
+                {
+                    entry = unit.entry(next).ok()?;
+                }
+            }
+            entry
+                .attr_value(constants::DW_AT_decl_line)?
+                .udata_value()?
+                .try_into()
+                .ok()
+        };
+        self.scopes(address)
+            .iter()
+            .rev()
+            .map(|scope| line(scope).unwrap_or(0))
+            .collect()
     }
 
     /// A loop belongs to the innermost scope that holds all its deciding branches. It spans the

@@ -99,7 +99,7 @@ fn targets(glob: &Glob, object: &Arc<Object>, info: &DebugInfo) -> Vec<CountTarg
     for (address, symbol) in entries {
         let name = names::display(info.symbol_starting_at(address).unwrap_or(symbol));
         let clones = functions.entry((name, names::split_suffixes(symbol)));
-        clones.or_default().push(entry(object, symbol, address));
+        clones.or_default().push(entry(object, address));
     }
     let target = |((function, _), addresses)| CountTarget {
         object: object.clone(),
@@ -110,12 +110,10 @@ fn targets(glob: &Glob, object: &Arc<Object>, info: &DebugInfo) -> Vec<CountTarg
     functions.into_iter().map(target).collect()
 }
 
-/// The cheapest place to count calls, but not where an MPI function's return probe is armed.
-fn entry(object: &Object, symbol: &str, function: u64) -> u64 {
+/// The cheapest place that each call passes once.
+fn entry(object: &Object, function: u64) -> u64 {
     let placement = placement::entry(&object.image, function);
-    let plain = placement
-        .plain
-        .filter(|spot| spot.emulated || symbol.contains("MPI_"));
+    let plain = placement.plain.filter(|spot| spot.emulated);
     plain.unwrap_or(placement.returning).address
 }
 

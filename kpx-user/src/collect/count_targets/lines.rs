@@ -46,7 +46,7 @@ pub fn resolve<'a>(
     for (object, info) in objects {
         let source = Source::new(object, info);
         for (path, rows) in search.rows(&source) {
-            targets.extend(entries(object, &source, rows).into_iter().map(
+            targets.extend(entries(object, &source, line, rows).into_iter().map(
                 |(function, addresses)| CountTarget {
                     object: object.clone(),
                     function,
@@ -155,7 +155,12 @@ fn path(
 }
 
 /// The addresses to probe, by the function in whose source the line stands.
-fn entries(object: &Object, source: &Source, rows: BTreeSet<Row>) -> BTreeMap<String, Vec<u64>> {
+fn entries(
+    object: &Object,
+    source: &Source,
+    line: u32,
+    rows: BTreeSet<Row>,
+) -> BTreeMap<String, Vec<u64>> {
     let first_mark = rows.iter().filter_map(|row| row.mark).min();
     let mut chosen = Vec::new();
     // Each inlined copy of the line is entered on its own.
@@ -182,10 +187,10 @@ fn entries(object: &Object, source: &Source, rows: BTreeSet<Row>) -> BTreeMap<St
     }
     let mut by_function = BTreeMap::<_, Vec<_>>::new();
     for address in chosen {
-        let function = source
-            .frames(address)
-            .into_iter()
-            .find_map(|frame| frame.function);
+        // A statement's mark may sit on an instruction of a function that is inlined into it.
+        let frames = source.frames(address).into_iter();
+        let nearest = frames.min_by_key(|frame| frame.line.unwrap_or(0).abs_diff(line));
+        let function = nearest.and_then(|frame| frame.function);
         let function = function.unwrap_or_else(|| object.name().to_owned());
         by_function.entry(function).or_default().push(address);
     }

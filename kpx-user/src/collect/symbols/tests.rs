@@ -59,6 +59,9 @@ fn gives_inlined_frames_with_their_lines() {
             chains(&object, "solve").contains("relax a.c:4 < solve a.c:10"),
             "{flags}"
         );
+        let all = describe_all(&object, "solve").into_iter();
+        let declared: BTreeSet<_> = all.map(|it| it.declared_lines).collect();
+        assert_eq!(declared, BTreeSet::from([vec![6], vec![2, 6]]), "{flags}");
     }
 }
 
