@@ -97,7 +97,11 @@ impl Catalog {
     pub fn declared_line(&self, location: u32, depth: usize) -> Option<u32> {
         let source = self.sources.get(&location)?;
         let index = source.lines.len().checked_sub(depth + 1)?;
-        source.lines[index].line
+        source
+            .declared_lines
+            .get(index)
+            .copied()
+            .filter(|&line| line > 0)
     }
 
     /// The object and address at which the physical function around a location starts.

@@ -3,6 +3,7 @@ use crate::recording::{self, Frame, Location, Object, Source, SourceLine};
 
 /// Builds a catalog from stacks such as `main:9 solve:4*+step:2 libc:sin MPI_Send`, outermost
 /// first. `+` joins a function to one inlined into it, and `*` puts a loop around its line.
+/// A function is declared on the line that the length of its name gives.
 struct Sketch {
     catalog: Catalog,
     locations: FxHashMap<String, u32>,
@@ -54,6 +55,7 @@ impl Sketch {
                     from_line: line,
                     to_line: line,
                 }));
+            source.declared_lines.push(name.len() as u32);
             source.lines.push(SourceLine {
                 function,
                 file,
@@ -147,6 +149,7 @@ fn splits_self_from_total_through_inlining_recursion_and_mpi() {
             ("main", 0.0, 15.0)
         ]
     );
+    assert_eq!([functions[0].line, functions[2].line], [Some(4), Some(5)]);
     let spread = |min_s, mean_s, max_s, max_rank| Spread {
         min_s,
         mean_s,
