@@ -227,7 +227,7 @@ fn sweep(image: &Image, code: &[Instruction], exits: &mut Exits) -> Vec<u64> {
 
 /// The cases of a `switch`, or `None` if `jump` is not one. A table whose length the code does not
 /// show gives no cases; they are then in the function itself, or in a part to which it also jumps.
-fn jump_table(image: &Image, before: &[Instruction], jump: &Instruction) -> Option<Vec<u64>> {
+pub fn jump_table(image: &Image, before: &[Instruction], jump: &Instruction) -> Option<Vec<u64>> {
     let recent = || before.iter().rev().take(LONGEST_PROLOGUE);
     let writes = |instruction: &&Instruction, register: Register| {
         instruction.op0_register().full_register() == register

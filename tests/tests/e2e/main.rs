@@ -18,3 +18,4 @@ mod libraries;
 mod off_cpu;
 mod profile;
 mod recording;
+mod stuck;

@@ -1,4 +1,4 @@
-//! Interprets one call of a library function that answers through `int *` arguments.
+//! Interprets calls of library functions that answer through pointer arguments.
 
 use std::collections::VecDeque;
 
@@ -10,10 +10,15 @@ use crate::job::image::{Image, Slot};
 
 // Not canonical addresses, so nothing of a real process is there.
 const STACK: u64 = 0x4000_0000_0000_0000;
-const OUTPUTS: u64 = STACK + 0x1000;
-const CALLER: u64 = STACK + 0x2000;
+const CALLER: u64 = STACK + 8;
+const HEAP_TOP: u64 = STACK + 16;
+const OUTPUTS: u64 = STACK + ROOM;
+pub const HEAP: u64 = 0x5000_0000_0000_0000;
+/// The size of each output and allocation.
+const ROOM: u64 = 1 << 32;
 
-const MOST_STEPS: usize = 20_000;
+const MOST_STEPS: usize = 1_000_000;
+const MOST_EXPLORING_STEPS: usize = 20_000;
 
 pub struct Library<'a> {
     pub image: &'a Image,
@@ -29,23 +34,53 @@ struct Path {
     next: u64,
 }
 
+/// What a successful call leaves behind.
+pub struct Returned(Machine);
+
+impl Returned {
+    /// Where the output with this index is; there is room for an array.
+    pub fn output(index: usize) -> Value {
+        Value::Known(OUTPUTS + ROOM * index as u64)
+    }
+
+    pub fn read(&self, address: Value, bytes: u32) -> Value {
+        self.0.load(address, bytes, &|_, _| Value::Unknown)
+    }
+
+    pub fn write(&mut self, address: &Value, bytes: u32, value: Value) {
+        self.0.store(address, bytes, value);
+    }
+}
+
 impl Library<'_> {
-    /// Calls `function` with `inputs` followed by `N` pointers to outputs. The answer is what
-    /// `accept` makes of the outputs on the shortest path that returns success and suits it.
+    /// Calls `function` with `inputs` followed by `N` pointers to `int`s. The answer is what
+    /// `accept` makes of those on the shortest path that returns success and suits it.
     pub fn call<const N: usize, T>(
         &self,
         function: &str,
         inputs: &[Value],
         accept: impl Fn([Value; N]) -> Option<T>,
     ) -> Option<T> {
+        let outputs: [Value; N] = std::array::from_fn(Returned::output);
+        self.call_after(None, function, &[inputs, &outputs].concat(), |returned| {
+            accept(outputs.clone().map(|output| returned.read(output, 4)))
+        })
+    }
+
+    /// The same for a call that sees what an `earlier` one stored, and has no implied outputs.
+    pub fn call_after<T>(
+        &self,
+        earlier: Option<Returned>,
+        function: &str,
+        arguments: &[Value],
+        accept: impl Fn(Returned) -> Option<T>,
+    ) -> Option<T> {
         let start = self
             .image
             .symbol(function)
             .filter(|_| self.image.is_x86_64())?;
-        let outputs: [Value; N] =
-            std::array::from_fn(|index| Value::Known(OUTPUTS + 8 * index as u64));
-        let mut machine = Machine::new(STACK);
-        for (register, value) in ARGUMENTS.into_iter().zip(inputs.iter().chain(&outputs)) {
+        let mut machine = earlier.map_or_else(|| Machine::new(STACK), |earlier| earlier.0);
+        for (register, value) in ARGUMENTS.into_iter().zip(arguments) {
             machine.set(register, value.clone());
         }
         machine.push(Value::Known(CALLER));
@@ -53,19 +88,20 @@ impl Library<'_> {
             machine,
             next: start.address.wrapping_add(self.bias),
         }]);
-        for _ in 0..MOST_STEPS {
+        for _ in 0..if self.explore {
+            MOST_EXPLORING_STEPS
+        } else {
+            MOST_STEPS
+        } {
             let mut path = paths.pop_front()?;
             if path.next != CALLER {
                 if self.step(&mut path, &mut paths).is_some() {
                     paths.push_back(path);
                 }
-            } else if path.machine.get(Register::EAX) == Value::Known(0) {
-                let stored = outputs
-                    .clone()
-                    .map(|output| path.machine.load(output, 4, &|_, _| Value::Unknown));
-                if let Some(answer) = accept(stored) {
-                    return Some(answer);
-                }
+            } else if path.machine.get(Register::EAX) == Value::Known(0)
+                && let Some(answer) = accept(Returned(path.machine))
+            {
+                return Some(answer);
             }
         }
         None
@@ -73,8 +109,7 @@ impl Library<'_> {
 
     /// Advances `path` by an instruction; `None` if it cannot be followed.
     fn step(&self, path: &mut Path, forks: &mut VecDeque<Path>) -> Option<()> {
-        let code = self.image.bytes_at(path.next.wrapping_sub(self.bias))?;
-        let instruction = iced_x86::Decoder::with_ip(64, code, path.next, 0).decode();
+        let instruction = self.fetch(path.next)?;
         path.next = instruction.next_ip();
         match instruction.flow_control() {
             FlowControl::Next if !is_conditional_move(&instruction) => {
@@ -97,6 +132,18 @@ impl Library<'_> {
             _ => return None,
         }
         Some(())
+    }
+
+    /// The library's own code comes from its file, since probes alter it in memory.
+    fn fetch(&self, address: u64) -> Option<Instruction> {
+        let decode = |code: &[u8]| iced_x86::Decoder::with_ip(64, code, address, 0).decode();
+        let word = |offset| (self.memory)(Value::Known(address.wrapping_add(offset)), 8).known();
+        match self.image.bytes_at(address.wrapping_sub(self.bias)) {
+            Some(code) => Some(decode(code)),
+            None => Some(decode(
+                [word(0)?, word(8)?].map(u64::to_le_bytes).as_flattened(),
+            )),
+        }
     }
 
     fn decide(&self, path: &mut Path, instruction: &Instruction, holds: bool) {
@@ -124,7 +171,7 @@ impl Library<'_> {
         path.next = match slot.and_then(|slot| self.image.slot(slot)) {
             Some(Slot::Local(address)) => address.wrapping_add(self.bias),
             Some(Slot::Import(name)) => {
-                pass_lock(machine, name)?;
+                stand_in(machine, name)?;
                 machine.pop(self.memory).known()?
             }
             None => target?,
@@ -133,11 +180,17 @@ impl Library<'_> {
     }
 }
 
-/// Stands in for the imports with which a threaded MPICH takes its lock; `None` for any other.
-fn pass_lock(machine: &mut Machine, import: &str) -> Option<()> {
+/// Stands in for the imports that lock and allocate; `None` for any other.
+fn stand_in(machine: &mut Machine, import: &str) -> Option<()> {
     let result = match import {
         "pthread_self" => STACK,
-        "pthread_mutex_unlock" => 0,
+        "pthread_mutex_unlock" | "free" => 0,
+        "malloc" | "calloc" => {
+            let top = Value::Known(HEAP_TOP);
+            let block = machine.load(top.clone(), 8, &|_, _| Value::Known(HEAP));
+            machine.store(&top, 8, block.clone().with(Operator::Add, ROOM));
+            block.known()?
+        }
         "pthread_mutex_lock" => {
             // A real thread may hold it now, and MPICH asserts that the owner and depth which it
             // keeps after the mutex are clear.

@@ -3,7 +3,11 @@
 //! Nothing is executed, and stores go to a private overlay. An instruction that is not modelled
 //! makes whatever it writes unknown. Control flow is the caller's business.
 
+mod arithmetic;
+mod vector;
+
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use iced_x86::{
     ConditionCode, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register,
@@ -29,6 +33,8 @@ pub const CALLEE_SAVED: [Register; 6] = [
     Register::R15,
 ];
 
+pub const ANYWHERE: Range<u64> = 0..u64::MAX;
+
 /// Where the stack protector's canary is, in the thread's control block.
 const CANARY: u64 = 0x28;
 const WIDEST_STORE: u64 = 64;
@@ -45,23 +51,25 @@ enum Flags {
     Result(Value, u32),
 }
 
-#[derive(Clone, PartialEq)]
+#[derive(Clone)]
 pub struct Machine {
     registers: [Value; 16],
+    vectors: [vector::Lanes; 16],
     flags: Flags,
     /// The length and value of what was stored at each address; no two overlap.
     stores: BTreeMap<u64, (u32, Value)>,
-    /// Whether something was stored at an unknown address.
-    pub stored_blindly: bool,
+    /// The addresses that the latest store may have changed.
+    pub last_store: Option<Range<u64>>,
 }
 
 impl Machine {
     pub fn new(stack_pointer: u64) -> Self {
         let mut machine = Self {
             registers: [const { Value::Unknown }; 16],
+            vectors: Default::default(),
             flags: Flags::Unknown,
             stores: BTreeMap::new(),
-            stored_blindly: false,
+            last_store: None,
         };
         machine.set(Register::RSP, Value::Known(stack_pointer));
         machine
@@ -121,10 +129,11 @@ impl Machine {
             .known()
             .filter(|_| (1..=WIDEST_STORE).contains(&bytes.into()))
         else {
-            self.stored_blindly = true;
+            self.last_store = Some(ANYWHERE);
             return;
         };
         let end = start.saturating_add(bytes.into());
+        self.last_store = Some(start..end);
         let replaced: Vec<_> = self
             .overlapping(start, bytes)
             .map(|(at, length, _)| (at, length))
@@ -154,6 +163,36 @@ impl Machine {
             .map(|(at, (length, value))| (*at, *length, value))
     }
 
+    pub fn forget_stores(&mut self) {
+        self.stores.clear();
+    }
+
+    /// Forgets all that `other` does not confirm, and says whether that was anything.
+    pub fn meet(&mut self, other: &Self) -> bool {
+        let stores = self.stores.len();
+        self.stores
+            .retain(|address, stored| other.stores.get(address) == Some(stored));
+        let mut changed = self.stores.len() != stores;
+        for (mine, theirs) in self.registers.iter_mut().zip(&other.registers) {
+            let common = match mine.as_int() {
+                _ if mine == theirs => continue,
+                // Spilling and reloading an `int` changes only the half that means nothing.
+                int @ Value::Argument(_) if int == theirs.as_int() => int.clone().truncated(4),
+                _ => Value::Unknown,
+            };
+            changed |= std::mem::replace(mine, common) != *mine;
+        }
+        let lanes = self.vectors.as_flattened_mut().iter_mut();
+        for (mine, theirs) in lanes.zip(other.vectors.as_flattened()) {
+            changed |= mine.take_if(|mine| Some(*mine) != *theirs).is_some();
+        }
+        if self.flags != other.flags && self.flags != Flags::Unknown {
+            self.flags = Flags::Unknown;
+            changed = true;
+        }
+        changed
+    }
+
     fn overlapping(&self, start: u64, bytes: u32) -> impl Iterator<Item = (u64, u32, &Value)> {
         self.stores
             .range(start.saturating_sub(WIDEST_STORE)..start.saturating_add(bytes.into()))
@@ -181,6 +220,7 @@ impl Machine {
         {
             self.set(register, Value::Unknown);
         }
+        self.vectors = Default::default();
         self.flags = Flags::Unknown;
     }
 
@@ -301,92 +341,15 @@ impl Machine {
             }
             _ if is_set(instruction) => self.assign(instruction, self.condition(instruction)),
             _ => {
-                if self.calculate(instruction, memory).is_none() {
+                if self
+                    .calculate(instruction, memory)
+                    .or_else(|| self.shuffle(instruction, memory))
+                    .is_none()
+                {
                     self.forget_outputs(instruction);
                 }
             }
         }
-    }
-
-    /// Carries out an instruction that sets the flags; `None` if it is not modelled.
-    fn calculate(&mut self, instruction: &Instruction, memory: Memory) -> Option<()> {
-        use Mnemonic as M;
-        let bytes = width(instruction, 0);
-        let operand = |index| self.operand(instruction, index, memory).truncated(bytes);
-        let count = || operand(1).with(Operator::And, if bytes == 8 { 63 } else { 31 });
-        let with_itself = instruction.op0_register().is_gpr()
-            && instruction.op0_register() == instruction.op1_register();
-        let mnemonic = instruction.mnemonic();
-        let result = match mnemonic {
-            M::Xor | M::Sub if with_itself => Value::Known(0),
-            M::Test if with_itself => operand(0),
-            M::Add => operand(0).apply(Operator::Add, operand(1)),
-            M::Sub | M::Cmp => operand(0).apply(Operator::Subtract, operand(1)),
-            M::And | M::Test => operand(0).apply(Operator::And, operand(1)),
-            // Compilers make -1 this way, whatever the register held.
-            M::Or if operand(1) == Value::Known(mask(bytes)) => operand(1),
-            M::Or => operand(0).apply(Operator::Or, operand(1)),
-            M::Xor => operand(0).apply(Operator::Xor, operand(1)),
-            M::Inc => operand(0).with(Operator::Add, 1),
-            M::Dec => operand(0).with(Operator::Subtract, 1),
-            M::Neg => Value::Known(0).apply(Operator::Subtract, operand(0)),
-            M::Imul if instruction.op_count() == 2 => {
-                operand(0).apply(Operator::Multiply, operand(1))
-            }
-            M::Imul if instruction.op_count() == 3 => {
-                operand(1).apply(Operator::Multiply, operand(2))
-            }
-            M::Shl => operand(0).apply(Operator::ShiftLeft, count()),
-            M::Shr => operand(0).apply(Operator::ShiftRight, count()),
-            M::Sar => operand(0)
-                .extended(bytes)
-                .apply(Operator::ShiftRightSigned, count()),
-            _ => return None,
-        }
-        .truncated(bytes);
-        self.flags = match mnemonic {
-            M::Sub | M::Cmp => Flags::Compared(operand(0), operand(1), bytes),
-            M::And | M::Test | M::Or | M::Xor => {
-                Flags::Compared(result.clone(), Value::Known(0), bytes)
-            }
-            M::Imul => Flags::Unknown,
-            M::Shl | M::Shr | M::Sar if count().known().is_none_or(|count| count == 0) => {
-                Flags::Unknown
-            }
-            _ => Flags::Result(result.clone(), bytes),
-        };
-        if !matches!(mnemonic, M::Cmp | M::Test) {
-            self.assign(instruction, result);
-        }
-        Some(())
-    }
-
-    fn divide(&mut self, instruction: &Instruction, divisor: &Value) {
-        let bytes = width(instruction, 0);
-        let [low, high] = if bytes == 8 {
-            [Register::RAX, Register::RDX]
-        } else {
-            [Register::EAX, Register::EDX]
-        };
-        let widen = |value: &Value| match instruction.mnemonic() {
-            Mnemonic::Idiv => value
-                .known()
-                .map(|number| i128::from(signed(number, bytes))),
-            _ => value.known().map(i128::from),
-        };
-        let results = || {
-            let dividend = widen(&self.get(high))?.checked_mul(1 << (8 * bytes))?
-                | i128::from(self.get(low).known()?);
-            let divisor = widen(divisor)?;
-            Some((
-                dividend.checked_div(divisor)? as u64,
-                dividend.checked_rem(divisor)? as u64,
-            ))
-        };
-        let (quotient, remainder) = results().unzip();
-        self.set(low, quotient.into());
-        self.set(high, remainder.into());
-        self.flags = Flags::Unknown;
     }
 
     fn forget_outputs(&mut self, instruction: &Instruction) {
@@ -412,6 +375,7 @@ impl Machine {
             .filter(|used| writes(used.access()))
         {
             self.set(used.register().full_register(), Value::Unknown);
+            self.forget_vector(used.register());
         }
         if instruction.rflags_modified() != 0 {
             self.flags = Flags::Unknown;

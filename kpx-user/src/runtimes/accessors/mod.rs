@@ -6,13 +6,13 @@
 mod call;
 pub mod machine;
 mod offsets;
+mod queries;
 #[cfg(all(test, target_arch = "x86_64"))]
 mod tests;
-mod topology;
 pub mod value;
 
 pub use offsets::layout;
-pub use topology::{Neighbours, neighbours};
+pub use queries::{Neighbours, allows_threads, members, neighbours};
 
 /// What an ABI's handles are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -30,6 +30,10 @@ static void show_communicator(MPI_Comm comm) {
     MPI_Comm_test_inter(comm, &inter);
     if (inter) MPI_Comm_remote_size(comm, &remote);
     SHOW("communicator", comm, own, size, remote);
+    if (inter) return;
+    int world[3] = {-1, -1, -1};
+    MPI_Allgather(&rank, 1, MPI_INT, world, 1, MPI_INT, comm);
+    SHOW("members", comm, world[0], world[1], world[2]);
 }
 
 static void show_topologies(void) {
@@ -57,6 +61,8 @@ int main(int argc, char **argv) {
     struct link_map *library;
     dladdr1(dlsym(RTLD_DEFAULT, "PMPI_Comm_rank"), &info, (void **)&library, RTLD_DL_LINKMAP);
     if (rank == 1) printf("%d %" PRIuPTR " %s\n", getpid(), (uintptr_t)library->l_addr, library->l_name);
+
+    SHOW("world", MPI_COMM_WORLD, provided == MPI_THREAD_MULTIPLE, 0, 0);
 
     MPI_Datatype builtin[] = {MPI_BYTE, MPI_INT, MPI_DOUBLE, MPI_2INT, MPI_DOUBLE_INT, MPI_SHORT_INT};
     for (int i = 0; i < 6; i++) show_datatype(builtin[i]);

@@ -49,6 +49,7 @@ fn check_objects(lines: &[String], handles: Handles) {
     };
     let layout = layout(&image, handles).rebased(bias);
     assert!(lines.last().unwrap().starts_with("flat"));
+    let mut world = 0;
     for line in &lines[1..] {
         let (kind, numbers) = line.split_once(' ').unwrap();
         let numbers: Vec<i64> = numbers
@@ -58,6 +59,15 @@ fn check_objects(lines: &[String], handles: Handles) {
         let handle = numbers[0].cast_unsigned();
         let [a, b, c] = [1, 2, 3].map(|index| numbers[index] as i32);
         match kind {
+            "world" => {
+                world = handle;
+                assert_eq!(allows_threads(&image, bias, &read), Some(a == 1));
+            }
+            "members" => {
+                let expected: Vec<_> = [a, b, c].into_iter().flat_map(u32::try_from).collect();
+                let found = members(&image, bias, [handle, world], expected.len() as u32, &read);
+                assert_eq!(found, Some(expected), "{line}");
+            }
             "datatype" => assert_eq!(
                 layout.datatype_size(handle, &read),
                 Some(a as u64),

@@ -1,0 +1,326 @@
+//! Decides from where each rank stands whether some of them can never go on.
+//!
+//! A blocked rank needs all, or any one, of some other ranks to act. Starting from the ranks that
+//! can act, everyone whom they could release is released; whoever remains is deadlocked. This is done
+//! twice: giving every doubt the benefit, which proves a deadlock, and giving none, which rules it out.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use serde::Serialize;
+
+use super::catalog::Site;
+
+/// `MPI_ANY_TAG` in every known ABI.
+const ANY_TAG: i32 = -1;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    /// In one MPI call for as long as it was watched.
+    Blocked,
+    /// In an MPI call whenever it was seen, but a return could have gone unnoticed.
+    Waiting,
+    /// Mostly in MPI calls, which return.
+    Progressing,
+    Running,
+    Asleep,
+    /// By a signal or a debugger.
+    Stopped,
+    Unknown,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Communicator {
+    World {
+        size: u32,
+    },
+    /// The world ranks of its members. Duplicates of one communicator are not told apart.
+    Other(Arc<[u32]>),
+}
+
+impl Communicator {
+    pub fn world_rank(&self, rank: u32) -> Option<u32> {
+        match self {
+            Self::World { size } => (rank < *size).then_some(rank),
+            Self::Other(members) => members.get(rank as usize).copied(),
+        }
+    }
+
+    fn members(&self) -> impl Iterator<Item = u32> {
+        (0..).map_while(|rank| self.world_rank(rank))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Message {
+    pub is_send: bool,
+    /// A world rank, or `None` for `MPI_ANY_SOURCE`.
+    pub peer: Option<u32>,
+    pub tag: Option<i32>,
+    pub communicator: Communicator,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Wait {
+    /// At least one of these is still pending.
+    Messages(Vec<Message>),
+    Collective {
+        communicator: Communicator,
+        /// Whether no member can finish before every member has begun.
+        synchronizes: bool,
+    },
+}
+
+/// What was seen of one rank.
+#[derive(Clone, Debug, Serialize)]
+pub struct Observation {
+    pub rank: u32,
+    pub pid: i32,
+    pub state: State,
+    pub call: Option<&'static str>,
+    pub site: Option<Site>,
+    /// Whether another of its threads may yet call MPI.
+    pub other_threads: bool,
+    #[serde(skip)]
+    pub wait: Option<Wait>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Needs {
+    All,
+    Any,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Standing {
+    #[serde(flatten)]
+    pub seen: Observation,
+    /// `None` where it could not be recovered.
+    pub waits_for: Option<Vec<u32>>,
+    pub needs: Needs,
+    pub deadlocked: bool,
+    /// Whether its peers are in the matching calls, so that data may be moving.
+    #[serde(skip)]
+    matched: bool,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Verdict {
+    /// `None` where it can be neither shown nor ruled out.
+    pub deadlock: Option<bool>,
+    /// In each, a rank waits for the next, and the last for the first.
+    pub cycles: Vec<Vec<u32>>,
+    pub ranks: Vec<Standing>,
+}
+
+impl Observation {
+    fn is_held(&self) -> bool {
+        matches!(self.state, State::Blocked | State::Waiting)
+    }
+
+    fn messages(&self) -> &[Message] {
+        match &self.wait {
+            Some(Wait::Messages(messages)) => messages,
+            _ => &[],
+        }
+    }
+}
+
+pub fn judge(observations: &[Observation]) -> Verdict {
+    let seen: BTreeMap<_, _> = observations.iter().map(|seen| (seen.rank, seen)).collect();
+    let mut ranks: BTreeMap<_, _> = seen
+        .iter()
+        .map(|(&rank, it)| (rank, standing(it, &seen)))
+        .collect();
+    let is_unseen = |rank: &u32| seen.get(rank).is_none_or(|it| it.state == State::Unknown);
+
+    let is_certain =
+        |it: &Standing| it.seen.state == State::Blocked && !it.seen.other_threads && !it.matched;
+    let proven = unreleased(&ranks, |it, held| {
+        is_certain(it) && is_held_up(it, |rank| held.contains(rank)) == Some(true)
+    });
+    let possible = unreleased(&ranks, |it, held| {
+        let by_peers = is_held_up(it, |rank| held.contains(rank) || is_unseen(rank));
+        by_peers.unwrap_or(held.len() > 1 || ranks.len() == 1)
+    });
+    for (rank, standing) in &mut ranks {
+        standing.deadlocked = proven.contains(rank);
+    }
+    let is_doubtful = !possible.is_empty() || seen.keys().all(is_unseen);
+    Verdict {
+        deadlock: if proven.is_empty() {
+            (!is_doubtful).then_some(false)
+        } else {
+            Some(true)
+        },
+        cycles: cycles(&ranks, &proven),
+        ranks: ranks.into_values().collect(),
+    }
+}
+
+fn standing(seen: &Observation, all: &BTreeMap<u32, &Observation>) -> Standing {
+    let (waits_for, needs, matched) = match &seen.wait {
+        _ if !seen.is_held() => (
+            Some(Vec::new()).filter(|_| seen.state != State::Unknown),
+            Needs::All,
+            false,
+        ),
+        None => (None, Needs::All, false),
+        Some(Wait::Messages(messages)) => {
+            let peers: BTreeSet<_> = messages
+                .iter()
+                .flat_map(|message| peers(seen.rank, message))
+                .collect();
+            let matched = messages.iter().any(|message| {
+                let mut peers = peers_seen(message, all);
+                peers.any(|peer| {
+                    peer.messages()
+                        .iter()
+                        .any(|other| could_match((seen.rank, message), (peer.rank, other)))
+                })
+            });
+            let needs = if peers.len() > 1 {
+                Needs::Any
+            } else {
+                Needs::All
+            };
+            (Some(peers.into_iter().collect()), needs, matched)
+        }
+        Some(Wait::Collective {
+            communicator,
+            synchronizes,
+        }) => {
+            // A member whose communicator is unknown, or that was not seen, may be in this very call.
+            let is_absent = |rank: &u32| {
+                all.get(rank)
+                    .filter(|other| other.state != State::Unknown)
+                    .and_then(|other| {
+                        let same_call = other.is_held() && other.call == seen.call;
+                        if same_call {
+                            other
+                                .wait
+                                .as_ref()
+                                .map(|wait| Some(wait) != seen.wait.as_ref())
+                        } else {
+                            Some(true)
+                        }
+                    })
+            };
+            let absent: Vec<_> = communicator
+                .members()
+                .filter(|rank| is_absent(rank) == Some(true))
+                .collect();
+            let all_known = communicator
+                .members()
+                .all(|rank| is_absent(&rank).is_some());
+            let is_known = all_known || (*synchronizes && !absent.is_empty());
+            let needs = if *synchronizes || absent.len() <= 1 {
+                Needs::All
+            } else {
+                Needs::Any
+            };
+            let matched = absent.is_empty();
+            (is_known.then_some(absent), needs, matched)
+        }
+    };
+    Standing {
+        seen: seen.clone(),
+        waits_for,
+        needs,
+        deadlocked: false,
+        matched,
+    }
+}
+
+fn peers(rank: u32, message: &Message) -> Vec<u32> {
+    match message.peer {
+        Some(peer) => vec![peer],
+        None => message
+            .communicator
+            .members()
+            .filter(|&member| member != rank)
+            .collect(),
+    }
+}
+
+fn peers_seen<'a>(
+    message: &Message,
+    all: &BTreeMap<u32, &'a Observation>,
+) -> impl Iterator<Item = &'a Observation> {
+    all.range(message.peer.map_or(0..=u32::MAX, |peer| peer..=peer))
+        .map(|(_, seen)| *seen)
+}
+
+fn could_match(first: (u32, &Message), second: (u32, &Message)) -> bool {
+    let ((sender, send), (receiver, receive)) = if first.1.is_send {
+        (first, second)
+    } else {
+        (second, first)
+    };
+    let tags = send.tag.zip(receive.tag);
+    send.is_send
+        && !receive.is_send
+        && send.communicator == receive.communicator
+        && send.peer == Some(receiver)
+        && receive.peer.is_none_or(|source| source == sender)
+        && tags.is_none_or(|(sent, wanted)| sent == wanted || wanted == ANY_TAG)
+}
+
+/// Whether a rank stays blocked if the ranks for which `is_held` holds never act.
+fn is_held_up(standing: &Standing, is_held: impl Fn(&u32) -> bool) -> Option<bool> {
+    let peers = standing.waits_for.as_ref()?;
+    Some(match standing.needs {
+        Needs::All => peers.is_empty() || peers.iter().any(is_held),
+        Needs::Any => peers.iter().all(is_held),
+    })
+}
+
+/// The largest set of blocked ranks in which each `stays`, given the set.
+fn unreleased(
+    ranks: &BTreeMap<u32, Standing>,
+    stays: impl Fn(&Standing, &BTreeSet<u32>) -> bool,
+) -> BTreeSet<u32> {
+    let mut held: BTreeSet<_> = ranks
+        .values()
+        .filter(|it| it.seen.is_held())
+        .map(|it| it.seen.rank)
+        .collect();
+    loop {
+        let remaining: BTreeSet<_> = held
+            .iter()
+            .copied()
+            .filter(|rank| stays(&ranks[rank], &held))
+            .collect();
+        if remaining.len() == held.len() {
+            return held;
+        }
+        held = remaining;
+    }
+}
+
+/// Cycles with no rank in common, such that every deadlocked rank leads into one.
+fn cycles(ranks: &BTreeMap<u32, Standing>, deadlocked: &BTreeSet<u32>) -> Vec<Vec<u32>> {
+    let mut visited = BTreeSet::new();
+    let mut cycles = Vec::new();
+    for &start in deadlocked {
+        let mut trail = Vec::new();
+        let mut rank = start;
+        while visited.insert(rank) {
+            trail.push(rank);
+            let mut peers = ranks[&rank].waits_for.iter().flatten();
+            // Only a wildcard receive on a communicator of one has no peer: it waits for itself.
+            rank = *peers
+                .find(|peer| deadlocked.contains(peer))
+                .unwrap_or(&rank);
+        }
+        if let Some(closed) = trail.iter().position(|&earlier| earlier == rank) {
+            cycles.push(trail.split_off(closed));
+        }
+    }
+    cycles
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,252 @@
+//! One rank's process: which MPI call a stack is in, and which of its frames are the program's.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::stacks::Stack;
+use crate::analysis::catalog::Site;
+use crate::collect::callee::{callee_name, in_plt};
+use crate::collect::symbols::{SourceFrame, Symbolizer};
+use crate::job::address_space::{AddressSpace, Loaded, read_memory};
+use crate::job::identity::Identity;
+use crate::job::objects::{Object, ObjectId, Objects};
+use crate::runtimes::calls::{Call, CallId, stem};
+use crate::runtimes::library::{Library, Role, predefined, role};
+use crate::runtimes::{accessors, python};
+
+/// What is learnt of each file once, however many ranks map it.
+#[derive(Default)]
+pub struct Files {
+    objects: Objects,
+    kinds: FxHashMap<ObjectId, Kind>,
+}
+
+#[derive(Clone)]
+enum Kind {
+    Mpi(Arc<Library>),
+    CallsMpi,
+    Other,
+}
+
+impl Kind {
+    fn of(object: &Arc<Object>) -> Self {
+        let imports_mpi = || {
+            object
+                .image
+                .symbols()
+                .any(|(name, defined)| defined.is_none() && stem(name).is_some())
+        };
+        match role(object) {
+            Role::Core => Self::Mpi(Arc::new(Library::read(object.clone()))),
+            Role::Program if imports_mpi() || object.image.symbol("Py_Initialize").is_some() => {
+                Self::CallsMpi
+            }
+            _ => Self::Other,
+        }
+    }
+}
+
+pub struct Mpi {
+    pub library: Arc<Library>,
+    pub bias: u64,
+}
+
+pub struct Process {
+    pub pid: i32,
+    pub space: AddressSpace,
+    pub mpi: Option<Mpi>,
+    /// The executable, and the libraries from which it calls MPI.
+    program: FxHashSet<ObjectId>,
+}
+
+/// The outermost MPI call on a stack.
+#[derive(Clone, Copy)]
+pub struct Entry {
+    pub call: &'static Call,
+    /// Its C function's address in the process.
+    pub function: u64,
+    /// The outermost frame that belongs to it.
+    pub frame: usize,
+}
+
+impl Process {
+    pub fn read(pid: i32, files: &mut Files) -> Result<Self> {
+        let space = AddressSpace::read(pid, &mut files.objects)?;
+        let mut program: FxHashSet<_> = space
+            .executable()
+            .map(|it| it.object.id)
+            .into_iter()
+            .collect();
+        let mut mpi = None;
+        for Loaded { object, bias, .. } in space.loaded() {
+            match files
+                .kinds
+                .entry(object.id)
+                .or_insert_with(|| Kind::of(object))
+            {
+                Kind::Mpi(library) => {
+                    mpi = Some(Mpi {
+                        library: library.clone(),
+                        bias: *bias,
+                    })
+                }
+                Kind::CallsMpi => program.extend([object.id]),
+                Kind::Other => {}
+            }
+        }
+        Ok(Self {
+            pid,
+            space,
+            mpi,
+            program,
+        })
+    }
+
+    pub fn word(&self, address: u64) -> Option<u64> {
+        let mut word = [0; 8];
+        (read_memory(self.pid, address, &mut word) == word.len()).then(|| u64::from_le_bytes(word))
+    }
+
+    /// What MPI itself says or, before `MPI_Init` and in an unknown library, what the launcher said.
+    pub fn world_rank(&self) -> u32 {
+        let ask = |Mpi { library, bias }: &Mpi| {
+            let world = predefined(library.abi?.comm_world, &self.space)?;
+            let shape = library
+                .layout
+                .rebased(*bias)
+                .shape(world, &|address| self.word(address));
+            u32::try_from(shape.rank).ok()
+        };
+        let told = || Identity::of(self.pid as u32).world_rank;
+        self.mpi.as_ref().and_then(ask).or_else(told).unwrap_or(0)
+    }
+
+    /// Whether MPI may be called from more than one thread.
+    pub fn allows_threads(&self) -> bool {
+        let ask = |mpi: &Mpi| {
+            accessors::allows_threads(&mpi.library.object.image, mpi.bias, &|address| {
+                self.word(address)
+            })
+        };
+        self.mpi.as_ref().and_then(ask).unwrap_or(true)
+    }
+
+    pub fn is_program(&self, address: u64) -> bool {
+        self.space
+            .locate(address)
+            .is_some_and(|Loaded { object, bias, .. }| {
+                self.program.contains(&object.id)
+                    && !in_plt(&object.image, address.wrapping_sub(*bias))
+            })
+    }
+
+    pub fn entry(&self, stack: &Stack) -> Option<Entry> {
+        let Mpi { library, bias } = self.mpi.as_ref()?;
+        let image = &library.object.image;
+        let entry_at = |frame: usize| {
+            let address = stack.frames[frame];
+            self.space
+                .locate(address)
+                .filter(|loaded| loaded.object.id == library.object.id)?;
+            let start = image.function_at(address.wrapping_sub(*bias))?.start;
+            let jumps_to_start = |address| {
+                let first = image
+                    .instructions(address..u64::MAX)
+                    .next()
+                    .filter(|_| image.is_x86_64());
+                first.is_some_and(|first| {
+                    first.is_jmp_short_or_near() && first.near_branch_target() == start
+                })
+            };
+            let functions = || library.functions.iter();
+            // After a tail jump the frame is an inner function's.
+            let (function, address) = functions()
+                .find(|(_, address)| *address == start)
+                .or_else(|| {
+                    let (call, is_large) = self.called_from(*stack.frames.get(frame + 1)?)?;
+                    functions()
+                        .find(|(it, _)| it.call_id() == Some(call) && it.is_large() == is_large)
+                })
+                .or_else(|| functions().find(|(_, address)| jumps_to_start(*address)))?;
+            Some(Entry {
+                call: function.call()?,
+                function: address.wrapping_add(*bias),
+                frame,
+            })
+        };
+        (0..stack.frames.len()).rev().find_map(entry_at)
+    }
+
+    /// The MPI call that a frame's code names, and whether in its large-count form.
+    fn called_from(&self, frame: u64) -> Option<(CallId, bool)> {
+        let Loaded { object, bias, .. } = self.space.locate(frame)?;
+        let name = callee_name(&object.image, frame.wrapping_sub(*bias).wrapping_add(1))?;
+        Some((CallId::of_symbol(name)?, name.ends_with("_c")))
+    }
+
+    /// The innermost of a thread's `frames` that is in the program.
+    pub fn site(&self, tid: i32, frames: &[u64], symbolizer: &mut Symbolizer) -> Option<Site> {
+        let address = *frames
+            .iter()
+            .find(|&&address| self.is_program(address))
+            .or(frames.first())?;
+        let Loaded { object, bias, .. } = self.space.locate(address)?;
+        let is_interpreter = object.image.symbol("Py_Initialize").is_some();
+        if let Some(SourceFrame {
+            function,
+            file,
+            line,
+        }) = is_interpreter.then(|| self.python_line(tid)).flatten()
+        {
+            return Some(Site {
+                function,
+                file,
+                line,
+                ..Site::default()
+            });
+        }
+        let offset = address.wrapping_sub(*bias);
+        let SourceFrame {
+            function,
+            file,
+            line,
+        } = symbolizer
+            .describe(object, offset)
+            .frames
+            .into_iter()
+            .next()?;
+        Some(Site {
+            function,
+            file,
+            line,
+            object: Some(object.name().to_owned()),
+            offset: Some(offset),
+        })
+    }
+
+    fn python_line(&self, tid: i32) -> Option<SourceFrame> {
+        const LARGEST_PTHREAD: u64 = 2048;
+        let python = python::find(self.pid, &self.space)?;
+        // A thread's `pthread_t` cannot be asked for, but glibc keeps its robust list inside it.
+        let (mut list, mut length) = (0u64, 0usize);
+        // SAFETY: the kernel writes one word through each of the two pointers.
+        unsafe {
+            libc::syscall(
+                libc::SYS_get_robust_list,
+                tid,
+                &raw mut list,
+                &raw mut length,
+            )
+        };
+        let mut candidates =
+            (list.checked_sub(LARGEST_PTHREAD)?.next_multiple_of(64)..=list).step_by(64);
+        let position = candidates.find_map(|pthread| {
+            python
+                .interpreter()
+                .position(pthread, &|address| self.word(address))
+        })?;
+        python.source(self.pid, position)
+    }
+}

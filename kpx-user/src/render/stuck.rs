@@ -1,0 +1,167 @@
+//! Shows where a job's ranks stand, with like ranks on one line.
+
+use std::collections::BTreeMap;
+
+use super::format::line;
+use crate::analysis::deadlock::{Needs, Standing, State, Verdict};
+use crate::wording;
+
+/// The most cycles, steps in a cycle, or peers of a group that are spelled out.
+const MOST_SHOWN: usize = 8;
+
+pub fn text(verdict: &Verdict) -> String {
+    let mut text = headline(verdict) + "\n";
+    for cycle in verdict.cycles.iter().take(MOST_SHOWN) {
+        line(&mut text, format!("Cycle: {}", steps(cycle)));
+    }
+    if let Some(more @ 1..) = verdict.cycles.len().checked_sub(MOST_SHOWN) {
+        line(&mut text, format!("and {more} more cycles"));
+    }
+    let mut groups: BTreeMap<_, Vec<&Standing>> = BTreeMap::new();
+    for rank in &verdict.ranks {
+        groups
+            .entry((doing(rank), rank.waits_for.is_some()))
+            .or_default()
+            .push(rank);
+    }
+    let mut groups: Vec<_> = groups.into_iter().collect();
+    groups.sort_by_key(|(_, group)| group[0].seen.rank);
+    text.push('\n');
+    for ((doing, _), group) in groups {
+        line(
+            &mut text,
+            format!("{}: {doing}", named(group.iter().map(|it| it.seen.rank))),
+        );
+        for wait in waits(&group) {
+            line(&mut text, format!("    {wait}"));
+        }
+    }
+    text
+}
+
+fn headline(verdict: &Verdict) -> String {
+    let deadlocked = verdict.ranks.iter().filter(|rank| rank.deadlocked);
+    match verdict.deadlock {
+        Some(true) => format!(
+            "Deadlock: {} cannot go on.",
+            named(deadlocked.map(|it| it.seen.rank))
+        ),
+        Some(false) => "No deadlock.".to_owned(),
+        None => "A deadlock can be neither shown nor ruled out.".to_owned(),
+    }
+}
+
+fn steps(cycle: &[u32]) -> String {
+    let mut steps: Vec<_> = cycle
+        .iter()
+        .chain(cycle.first())
+        .map(u32::to_string)
+        .collect();
+    if steps.len() > MOST_SHOWN {
+        steps.splice(MOST_SHOWN - 3..steps.len() - 2, ["…".to_owned()]);
+    }
+    steps.join(" → ")
+}
+
+fn doing(rank: &Standing) -> String {
+    let state = match rank.seen.state {
+        State::Blocked => "blocked",
+        State::Waiting => "perhaps blocked",
+        State::Progressing => "making progress",
+        State::Running => "running",
+        State::Asleep => "asleep",
+        State::Stopped => "stopped",
+        State::Unknown => return "not seen: it has ended, or its stack cannot be read".to_owned(),
+    };
+    let call = rank
+        .seen
+        .call
+        .map_or_else(|| "outside MPI".to_owned(), |call| format!("in {call}"));
+    let site = rank
+        .seen
+        .site
+        .as_ref()
+        .map(|site| format!(" at {}", wording::site(site)))
+        .unwrap_or_default();
+    let threads = if rank.seen.other_threads {
+        ", while another thread may call MPI"
+    } else {
+        ""
+    };
+    format!("{state} {call}{site}{threads}")
+}
+
+fn waits(group: &[&Standing]) -> Vec<String> {
+    let mut by_peers: BTreeMap<_, Vec<u32>> = BTreeMap::new();
+    for rank in group
+        .iter()
+        .filter(|rank| matches!(rank.seen.state, State::Blocked | State::Waiting))
+    {
+        by_peers
+            .entry((&rank.waits_for, rank.needs))
+            .or_default()
+            .push(rank.seen.rank);
+    }
+    let mut by_peers: Vec<_> = by_peers.into_iter().collect();
+    by_peers.sort_by_key(|(_, ranks)| ranks[0]);
+    let sentence = |((peers, needs), ranks): &((&Option<Vec<u32>>, Needs), Vec<u32>)| {
+        let whom = match (peers.as_deref(), needs) {
+            (None, _) => "an unknown rank".to_owned(),
+            (Some([]), _) => "no other rank".to_owned(),
+            (Some(peers), Needs::All) => named(peers.iter().copied()),
+            (Some(peers), Needs::Any) => format!("one of {}", named(peers.iter().copied())),
+        };
+        let verb = if ranks.len() == 1 { "waits" } else { "wait" };
+        format!("{} {verb} for {whom}", named(ranks.iter().copied()))
+    };
+    let mut lines: Vec<_> = by_peers.iter().take(MOST_SHOWN).map(sentence).collect();
+    if by_peers.len() > MOST_SHOWN {
+        lines.push("and so on; --format json lists every rank".to_owned());
+    }
+    lines
+}
+
+fn named(ranks: impl Iterator<Item = u32>) -> String {
+    wording::ranks_text(&ranks.collect::<Vec<_>>())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::analysis::catalog::Site;
+    use crate::analysis::deadlock::{Communicator, Message, Observation, Wait, judge};
+
+    #[test]
+    fn a_ring_of_a_thousand_ranks_fits_one_screen() {
+        let receiving = |rank: u32| Observation {
+            rank,
+            pid: 1,
+            state: State::Blocked,
+            call: Some("MPI_Recv"),
+            site: Some(Site {
+                function: Some("shift".to_owned()),
+                file: Some("/src/ring.c".to_owned()),
+                line: Some(9),
+                ..Site::default()
+            }),
+            other_threads: false,
+            wait: Some(Wait::Messages(vec![Message {
+                is_send: false,
+                peer: Some((rank + 1) % 1000),
+                tag: None,
+                communicator: Communicator::World { size: 1000 },
+            }])),
+        };
+        let text = text(&judge(&(0..1000).map(receiving).collect::<Vec<_>>()));
+        let lines: Vec<_> = text.lines().collect();
+        let expected = [
+            "Deadlock: ranks 0-999 cannot go on.",
+            "Cycle: 0 → 1 → 2 → 3 → 4 → … → 999 → 0",
+            "",
+            "ranks 0-999: blocked in MPI_Recv at shift (ring.c:9)",
+            "    rank 0 waits for rank 1",
+        ];
+        assert_eq!(lines[..5], expected);
+        assert_eq!(lines.len(), 13);
+    }
+}
