@@ -1,1 +1,8 @@
-#![no_std]
+//! What the probes and the tracer share. Internal to kpx: nothing here is a stable interface.
+#![cfg_attr(not(test), no_std)]
+
+pub mod capture;
+pub mod events;
+pub mod handles;
+pub mod python;
+pub mod settings;

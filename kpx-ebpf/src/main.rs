@@ -1,1 +1,10 @@
-fn main() {}
+//! The probes. `cargo xtask build-ebpf` compiles them into `kpx-user/bpf`.
+#![cfg_attr(target_arch = "bpf", no_std, no_main)]
+
+#[cfg(target_arch = "bpf")]
+mod probes;
+
+#[cfg(not(target_arch = "bpf"))]
+fn main() {
+    eprintln!("these are eBPF programs: build them with `cargo xtask build-ebpf`");
+}

@@ -1,1 +1,20 @@
-fn main() {}
+//! `kpx-trace`. Data flows one way: job, probes, collect, recording, analysis, render.
+
+mod analysis;
+mod cli;
+mod collect;
+mod job;
+mod probes;
+mod recording;
+mod render;
+mod runtimes;
+mod wording;
+
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    cli::run().unwrap_or_else(|error| {
+        cli::complain(&error);
+        ExitCode::FAILURE
+    })
+}

@@ -1,0 +1,107 @@
+//! What a probe is told about the place where it sits: its cookie, and what to copy from a call.
+
+use bytemuck::{Pod, Zeroable};
+
+/// MPI's longest argument list, `MPI_Rget_accumulate`'s.
+pub const MAX_ARGUMENTS: usize = 13;
+/// Function ids, shared by the MPI calls and the targets of `--count`.
+pub const MAX_FUNCTIONS: usize = 1536;
+/// Neighbours whose byte counts are copied from a neighbourhood collective.
+pub const MAX_NEIGHBOURS: usize = 64;
+/// Stands for an argument that the call does not have.
+pub const ABSENT: u8 = u8::MAX;
+
+/// What a probe does when it fires.
+pub mod role {
+    /// Entry and return, in one session link.
+    pub const SESSION: u16 = 0;
+    /// An entry whose exit another probe sees.
+    pub const ENTRY: u16 = 1;
+    /// An entry whose exit nothing sees.
+    pub const LONE_ENTRY: u16 = 2;
+    /// A return probe.
+    pub const RETURN: u16 = 3;
+    /// A `ret` instruction.
+    pub const RET_INSTRUCTION: u16 = 4;
+    /// An instruction whose executions are counted.
+    pub const COUNT: u16 = 5;
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Cookie {
+    pub function: u16,
+    /// Names the link. An entry counts only if the process's gate for the function holds it.
+    pub link: u16,
+    /// Bytes that the function has pushed before the probed instruction.
+    pub stack_depth: u16,
+    pub role: u16,
+}
+
+/// How many elements a vector of counts has.
+pub mod span {
+    /// The remote group of an intercommunicator, else the whole communicator.
+    pub const PEERS: u8 = 0;
+    pub const LOCAL_GROUP: u8 = 1;
+    /// Known to the tracer only, so the probe lists the elements instead of adding them up.
+    pub const NEIGHBOURS: u8 = 2;
+}
+
+/// One direction of a call's data. Every field but `span` is an argument's position.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Side {
+    pub datatype: u8,
+    pub counts: u8,
+    pub datatypes: u8,
+    pub span: u8,
+}
+
+/// Which arguments of a function the probes follow, by position.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Capture {
+    pub arguments: u8,
+    /// 4, or 8 in the large-count forms.
+    pub count_bytes: u8,
+    pub communicator: u8,
+    /// Points to a handle that the call may null, so it is read on entry.
+    pub handle_in: u8,
+    /// Sending, then receiving.
+    pub sides: [Side; 2],
+    /// The length of `requests`, `statuses` and `indices`.
+    pub length: u8,
+    pub requests: u8,
+    pub statuses: u8,
+    pub indices: u8,
+    /// Point to a handle, a flag and an index or count that the call writes.
+    pub outputs: [u8; 3],
+    pub status: u8,
+    /// Non-zero if the call installs code that may unwind through MPI.
+    pub forbids_return_probes: u8,
+}
+
+impl Capture {
+    pub const NOTHING: Self = {
+        let side = Side {
+            datatype: ABSENT,
+            counts: ABSENT,
+            datatypes: ABSENT,
+            span: span::PEERS,
+        };
+        Self {
+            arguments: 0,
+            count_bytes: 4,
+            communicator: ABSENT,
+            handle_in: ABSENT,
+            sides: [side; 2],
+            length: ABSENT,
+            requests: ABSENT,
+            statuses: ABSENT,
+            indices: ABSENT,
+            outputs: [ABSENT; 3],
+            status: ABSENT,
+            forbids_return_probes: 0,
+        }
+    };
+}

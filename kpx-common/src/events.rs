@@ -1,0 +1,153 @@
+//! The records in the rings. All of a process's events go through one ring, in order.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::capture::MAX_ARGUMENTS;
+use crate::handles::Shape;
+use crate::python::Position;
+
+/// A size that could not be read.
+pub const UNKNOWN_BYTES: u64 = u64::MAX;
+/// The bytes below the stack pointer that a function may use.
+pub const RED_ZONE: u64 = 128;
+/// The most stack that a sample copies; a per-CPU map value holds 32 KiB.
+pub const SAMPLE_STACK_BYTES: usize = 28 << 10;
+/// The stack copied to find the caller of a language binding.
+pub const CALLER_STACK_BYTES: u64 = 4096;
+pub const STATUS_WORDS: usize = 8;
+/// The signal that stops a launched process at a library load. Its default action is none, so
+/// the process goes on if the tracer dies.
+pub const HOLD_SIGNAL: u32 = 23;
+
+/// A kind with no structure below is a bare `Header`.
+pub mod kind {
+    pub const ENTER: u16 = 1;
+    pub const EXIT: u16 = 2;
+    pub const ARRAY: u16 = 3;
+    /// A counted instruction ran.
+    pub const HIT: u16 = 4;
+    pub const SWITCH_IN: u16 = 5;
+    pub const WAKEUP: u16 = 6;
+    pub const EXEC: u16 = 7;
+    pub const LIBRARY_LOAD: u16 = 8;
+    /// The tracer gave up the CPU that it took from the thread.
+    pub const DISPLACED: u16 = 9;
+    pub const THREAD_END: u16 = 10;
+    /// A thread or, if `pid == tid`, a process began; `detail` is the process that made it.
+    pub const THREAD_START: u16 = 11;
+    /// A process outside the job ran into a shared link.
+    pub const OUTSIDER: u16 = 12;
+    pub const BLOCKED: u16 = 13;
+    /// Carries the name of the process that took the CPU; `detail` is 1 if that is the tracer.
+    pub const PREEMPTED: u16 = 14;
+    pub const RENAMED: u16 = 15;
+    pub const SAMPLE: u16 = 16;
+    /// The process made an MPI error handler.
+    pub const ERROR_HANDLER: u16 = 17;
+    /// The last thread ended; `detail` is the wait status.
+    pub const PROCESS_END: u16 = 18;
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Header {
+    pub kind: u16,
+    /// A function id, or in an `ARRAY` its slot.
+    pub subject: u16,
+    /// In the events of a call, its number within the thread.
+    pub detail: u32,
+    pub pid: u32,
+    pub tid: u32,
+    /// `CLOCK_MONOTONIC`.
+    pub time_ns: u64,
+}
+
+/// The sizes of one direction of a call.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct SideBytes {
+    /// Of one element or, if the call has a vector of counts, of them all.
+    pub bytes: u64,
+    /// Of the vector's entry for this rank.
+    pub own: u64,
+}
+
+/// Sent without the arguments that the function does not have.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Enter {
+    pub header: Header,
+    pub return_address: u64,
+    pub stack_pointer: u64,
+    pub frame_pointer: u64,
+    pub python: Position,
+    pub handle_in: u64,
+    pub sides: [SideBytes; 2],
+    pub shape: Shape,
+    pub link: u16,
+    /// Non-zero if a probe will see the exit.
+    pub timed: u16,
+    pub arguments: [u64; MAX_ARGUMENTS],
+}
+
+/// Sent without `status` where there is none.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Exit {
+    pub header: Header,
+    pub handle: u64,
+    pub flag: i32,
+    pub index: i32,
+    pub result: i32,
+    pub has_status: u32,
+    pub status: [u32; STATUS_WORDS],
+}
+
+/// The arrays of a call; each precedes the `Enter` or `Exit` that it belongs to.
+pub mod slot {
+    pub const SEND_NEIGHBOURS: u16 = 0;
+    pub const RECEIVE_NEIGHBOURS: u16 = 1;
+    pub const REQUESTS: u16 = 2;
+    pub const STATUSES: u16 = 3;
+    pub const INDICES: u16 = 4;
+    pub const CALLER_STACK: u16 = 5;
+    pub const COUNT: usize = 6;
+}
+
+/// Followed by `length` bytes, then padding.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Array {
+    pub header: Header,
+    pub length: u64,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Blocked {
+    pub header: Header,
+    /// Negative outside a system call.
+    pub syscall: i64,
+    pub arguments: [u64; 2],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Named {
+    pub header: Header,
+    pub name: [u8; 16],
+}
+
+/// Followed by the stack, from `stack_pointer - RED_ZONE`.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Sample {
+    pub header: Header,
+    pub instruction_pointer: u64,
+    pub stack_pointer: u64,
+    pub frame_pointer: u64,
+    /// Where the thread's latest probed call keeps its return address, and that address.
+    pub return_slot: u64,
+    pub return_address: u64,
+    pub python: Position,
+}

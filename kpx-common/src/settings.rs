@@ -1,0 +1,71 @@
+//! What the tracer tells the probes: once at load time, and for each process.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::capture::MAX_FUNCTIONS;
+use crate::handles::Layout;
+use crate::python::Interpreter;
+
+pub const MAX_RINGS: usize = 32;
+pub const RING_BYTES: usize = 8 << 20;
+pub const MAX_BINDINGS: usize = 6;
+
+/// Byte offsets of kernel fields, from the running kernel's BTF.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct KernelOffsets {
+    pub task_pid: u32,
+    pub task_tgid: u32,
+    pub task_state: u32,
+    pub task_comm: u32,
+    pub task_exit_code: u32,
+    pub task_group_leader: u32,
+    pub task_thread_pid: u32,
+    pub task_thread_pointer: u32,
+    pub task_signal: u32,
+    pub signal_live: u32,
+    pub task_mm: u32,
+    pub mm_start_stack: u32,
+    pub pid_level: u32,
+    pub pid_numbers: u32,
+    pub upid_size: u32,
+    pub upid_namespace: u32,
+    pub namespace_inode: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Settings {
+    pub kernel: KernelOffsets,
+    /// The inode of the tracer's pid namespace; 0 if that is the initial one.
+    pub pid_namespace: u32,
+    pub tracer_pid: u32,
+    pub rings: u32,
+    /// The tracer is woken each time that a ring fills by another `1 << wake_shift` bytes.
+    pub wake_shift: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct AddressRange {
+    pub start: u64,
+    pub length: u64,
+}
+
+/// A watched process.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct ProcessSettings {
+    pub layout: Layout,
+    pub python: Interpreter,
+    /// Code that calls MPI on the program's behalf; the call site lies further up the stack.
+    pub bindings: [AddressRange; MAX_BINDINGS],
+    pub handle_bytes: u16,
+    pub status_bytes: u16,
+    /// Non-zero to stop the process, for its ptracer, when it loads a library.
+    pub hold_at_load: u16,
+    /// Set by a probe, so that it reports this once.
+    pub made_error_handler: u16,
+    /// For each function, the link whose entry probe counts; 0 for none.
+    pub gates: [u16; MAX_FUNCTIONS],
+}

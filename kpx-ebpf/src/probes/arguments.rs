@@ -1,0 +1,276 @@
+//! Copies what a `Capture` names. It has to happen in the probe: by the time that the tracer
+//! looks, the program has reused its arrays and freed its datatypes.
+
+use core::ffi::c_void;
+
+use aya_ebpf::helpers::generated;
+use bytemuck::Zeroable;
+use kpx_common::capture::{Capture, MAX_ARGUMENTS, MAX_NEIGHBOURS, Side, span};
+use kpx_common::events::{
+    Array, CALLER_STACK_BYTES, Enter, Exit, Header, RED_ZONE, SideBytes, UNKNOWN_BYTES, kind, slot,
+};
+use kpx_common::handles::Shape;
+use kpx_common::python::Position;
+use kpx_common::settings::ProcessSettings;
+
+use super::maps::ThreadState;
+use super::memory::{PAGE_BYTES, copy_user, opaque, user, user_sized};
+use super::output::{send_array, send_prefix};
+use super::registers::{ARGUMENTS, RETURN_ADDRESS_BYTES, Registers};
+use super::task::Task;
+
+/// `MPI_STATUS_IGNORE` and its kin are small integers in every ABI.
+const LOWEST_POINTER: u64 = 4096;
+const MAX_VECTOR: u32 = 1 << 20;
+
+#[inline(always)]
+fn argument(call: &Enter, position: u8) -> Option<u64> {
+    call.arguments.get(usize::from(position)).copied()
+}
+
+#[inline(always)]
+fn pointer(call: &Enter, position: u8) -> Option<u64> {
+    argument(call, position).filter(|&address| address >= LOWEST_POINTER)
+}
+
+#[inline(always)]
+pub fn copy_on_entry(
+    registers: Registers,
+    state: &mut ThreadState,
+    process: &ProcessSettings,
+    capture: &Capture,
+) {
+    let call = &mut state.enter;
+    for (argument, register) in call.arguments.iter_mut().zip(ARGUMENTS) {
+        *argument = registers.get(register);
+    }
+    if usize::from(capture.arguments) > ARGUMENTS.len() {
+        let rest = &mut call.arguments[ARGUMENTS.len()..MAX_ARGUMENTS];
+        copy_user(
+            bytemuck::cast_slice_mut(rest),
+            call.stack_pointer + RETURN_ADDRESS_BYTES,
+        );
+    }
+    describe_handles(call, process, capture);
+    measure_side(state, process, capture, 0);
+    measure_side(state, process, capture, 1);
+    locate_caller(&mut state.enter, process);
+}
+
+#[inline(never)]
+fn describe_handles(call: &mut Enter, process: &ProcessSettings, capture: &Capture) {
+    let handle_bytes = u64::from(process.handle_bytes);
+    call.shape = match argument(call, capture.communicator) {
+        Some(communicator) => process.layout.shape(communicator, &user::<u64>),
+        None => Shape::UNKNOWN,
+    };
+    call.handle_in = pointer(call, capture.handle_in)
+        .and_then(|address| user_sized(address, handle_bytes))
+        .unwrap_or(0);
+    send_list(
+        call,
+        capture,
+        capture.requests,
+        slot::REQUESTS,
+        handle_bytes,
+    );
+}
+
+#[inline(always)]
+fn send_list(call: &Enter, capture: &Capture, position: u8, slot: u16, element_bytes: u64) {
+    if let (Some(address), Some(length)) = (pointer(call, position), argument(call, capture.length))
+    {
+        send_array(
+            &call.header,
+            slot,
+            address,
+            u64::from(length as u32) * element_bytes,
+        );
+    }
+}
+
+#[inline(never)]
+fn locate_caller(call: &mut Enter, process: &ProcessSettings) {
+    call.python = Position::zeroed();
+    let caller = call.return_address;
+    if !process
+        .bindings
+        .iter()
+        .any(|code| caller.wrapping_sub(code.start) < code.length)
+    {
+        return;
+    }
+    if let Some(position) = python_position(process) {
+        call.python = position;
+        return;
+    }
+    let start = call.stack_pointer + RETURN_ADDRESS_BYTES - RED_ZONE;
+    // Near the top of the stack, the next page may not exist.
+    let whole = user::<u8>(start + CALLER_STACK_BYTES - 1).is_some();
+    let length = if whole {
+        CALLER_STACK_BYTES
+    } else {
+        PAGE_BYTES - start % PAGE_BYTES
+    };
+    send_array(&call.header, slot::CALLER_STACK, start, length);
+}
+
+#[inline(always)]
+pub fn python_position(process: &ProcessSettings) -> Option<Position> {
+    if !process.python.is_present() {
+        return None;
+    }
+    process
+        .python
+        .position(Task::current().thread_pointer(), &user::<u64>)
+}
+
+#[inline(never)]
+fn datatype_size(process: &ProcessSettings, handle: u64) -> u64 {
+    process
+        .layout
+        .datatype_size(handle, &user::<u64>)
+        .unwrap_or(UNKNOWN_BYTES)
+}
+
+/// A walk along a vector of counts, and of datatypes if each count has its own.
+struct VectorWalk<'a> {
+    state: &'a mut ThreadState,
+    process: &'a ProcessSettings,
+    counts: u64,
+    count_bytes: u64,
+    datatypes: u64,
+    element_bytes: u64,
+}
+
+#[inline(always)]
+fn measure_side(
+    state: &mut ThreadState,
+    process: &ProcessSettings,
+    capture: &Capture,
+    direction: usize,
+) {
+    let side = &capture.sides[direction];
+    let bytes = match argument(&state.enter, side.datatype) {
+        Some(handle) => datatype_size(process, handle),
+        None => UNKNOWN_BYTES,
+    };
+    state.enter.sides[direction] = SideBytes {
+        bytes,
+        own: UNKNOWN_BYTES,
+    };
+    if let Some(counts) = argument(&state.enter, side.counts) {
+        let datatypes = argument(&state.enter, side.datatypes).unwrap_or(0);
+        let count_bytes = capture.count_bytes.into();
+        let mut walk = VectorWalk {
+            state,
+            process,
+            counts,
+            count_bytes,
+            datatypes,
+            element_bytes: bytes,
+        };
+        measure_vector(&mut walk, side, direction as u16);
+        state.enter.sides[direction] = state.vector.sum;
+    }
+}
+
+#[inline(never)]
+fn measure_vector(walk: &mut VectorWalk, side: &Side, slot: u16) {
+    let shape = walk.state.enter.shape;
+    let length = match side.span {
+        span::NEIGHBOURS => MAX_NEIGHBOURS as u32,
+        span::PEERS if shape.remote_size > 0 => shape.remote_size as u32,
+        _ => shape.size as u32,
+    };
+    walk.state.vector.sum = SideBytes {
+        bytes: 0,
+        own: UNKNOWN_BYTES,
+    };
+    walk.state.vector.measured = 0;
+    if length <= MAX_VECTOR {
+        let context = core::ptr::from_mut(walk).cast();
+        // SAFETY: the callback has the signature that the helper calls, and `walk` outlives it.
+        unsafe { generated::bpf_loop(length, measure_element as *mut c_void, context, 0) };
+    }
+    let measured = walk.state.vector.measured;
+    if measured != u64::from(length) {
+        walk.state.vector.sum.bytes = UNKNOWN_BYTES;
+    }
+    if side.span == span::NEIGHBOURS {
+        let call = &walk.state.enter.header;
+        let list = &mut walk.state.neighbours;
+        list.array = Array {
+            header: Header {
+                kind: kind::ARRAY,
+                subject: slot,
+                ..*call
+            },
+            length: measured * 8,
+        };
+        send_prefix(list, size_of::<Array>() as u64 + measured * 8, call.pid);
+    }
+}
+
+/// Returns 1 to end the walk.
+extern "C" fn measure_element(index: u64, walk: &mut VectorWalk) -> i64 {
+    let index = u64::from(index as u32);
+    let Some(count) = user_sized(walk.counts + index * walk.count_bytes, walk.count_bytes) else {
+        return 1;
+    };
+    // The datatype of an empty element may be null.
+    let element_bytes = if count == 0 {
+        0
+    } else if walk.datatypes == 0 {
+        walk.element_bytes
+    } else {
+        let stride = u64::from(walk.process.handle_bytes);
+        user_sized(walk.datatypes + index * stride, stride)
+            .map_or(UNKNOWN_BYTES, |handle| datatype_size(walk.process, handle))
+    };
+    if element_bytes == UNKNOWN_BYTES {
+        return 1;
+    }
+    let bytes = count.wrapping_mul(element_bytes);
+    let state = &mut *walk.state;
+    state.vector.sum.bytes = state.vector.sum.bytes.wrapping_add(bytes);
+    state.vector.measured += 1;
+    if index == state.enter.shape.rank as u64 {
+        state.vector.sum.own = bytes;
+    }
+    if let Some(listed) = state.neighbours.bytes.get_mut(opaque(index) as usize) {
+        *listed = bytes;
+    }
+    0
+}
+
+#[inline(never)]
+pub fn copy_on_exit(exit: &mut Exit, call: &Enter, process: &ProcessSettings, capture: &Capture) {
+    let [handle, flag, index] = capture.outputs;
+    if let Some(address) = pointer(call, handle) {
+        exit.handle = user_sized(address, process.handle_bytes.into()).unwrap_or(0);
+    }
+    if let Some(address) = pointer(call, flag) {
+        exit.flag = user(address).unwrap_or(0);
+        if exit.flag == 0 {
+            return;
+        }
+    }
+    if let Some(address) = pointer(call, index) {
+        exit.index = user(address).unwrap_or(-1);
+    }
+    let status_bytes = u64::from(process.status_bytes);
+    if let Some(address) = pointer(call, capture.status) {
+        let status: &mut [u8] = bytemuck::cast_slice_mut(&mut exit.status);
+        let length = status.len().min(opaque(status_bytes) as usize);
+        exit.has_status = copy_user(&mut status[..length], address).into();
+    }
+    send_list(
+        call,
+        capture,
+        capture.statuses,
+        slot::STATUSES,
+        status_bytes,
+    );
+    send_list(call, capture, capture.indices, slot::INDICES, 4);
+}

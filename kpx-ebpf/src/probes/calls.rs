@@ -1,0 +1,204 @@
+//! Hooks: uprobes on MPI functions and on counted instructions.
+//! Outputs: `ENTER`, `EXIT`, `ARRAY`, `HIT`, `ERROR_HANDLER` and `OUTSIDER`.
+
+use core::ffi::c_void;
+use core::mem::offset_of;
+
+use aya_ebpf::bindings::BPF_NOEXIST;
+use aya_ebpf::helpers::generated;
+use bytemuck::Zeroable;
+use kpx_common::capture::{Cookie, role};
+use kpx_common::events::{Enter, Exit, Header, kind};
+use kpx_common::settings::ProcessSettings;
+
+use super::arguments;
+use super::maps::{CAPTURES, NEW_THREAD, THREADS, ThreadState, thread_state, watched};
+use super::memory::{PAGE_BYTES, user};
+use super::output::{announce, count_loss, header, now, send, send_prefix};
+use super::registers::{self, RETURN_ADDRESS_BYTES, Registers};
+use super::task::Ids;
+
+const WANT_RETURN: u32 = 0;
+const DECLINE_RETURN: u32 = 1;
+const SCREENING_NS: u64 = 100_000_000;
+const MAX_LOOP_ROUNDS: u32 = 1 << 23;
+
+/// Declared by hand, since aya's `#[uprobe]` discards the result that declines a return probe.
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "uprobe")]
+fn on_call(context: *mut c_void) -> u32 {
+    // SAFETY: `context` is this program's context.
+    let cookie: Cookie = bytemuck::cast(unsafe { generated::bpf_get_attach_cookie(context) });
+    let registers = Registers(context.cast());
+    let ids = Ids::current();
+    let returning = cookie.role == role::RETURN
+        || cookie.role == role::SESSION
+            // SAFETY: as above.
+            && unsafe { generated::bpf_get_func_ip(context) } != registers.get(registers::INSTRUCTION_POINTER);
+    if returning || cookie.role == role::RET_INSTRUCTION {
+        let popped = if returning { RETURN_ADDRESS_BYTES } else { 0 };
+        exit(
+            registers,
+            ids,
+            registers.get(registers::STACK_POINTER) - popped,
+        );
+        return 0;
+    }
+    let timed = enter(registers, ids, cookie).unwrap_or(false);
+    // Outside a session, a result of 1 would remove the probe.
+    if cookie.role == role::SESSION && !timed {
+        DECLINE_RETURN
+    } else {
+        WANT_RETURN
+    }
+}
+
+/// Returns whether the call's exit is wanted.
+#[inline(always)]
+fn enter(registers: Registers, ids: Ids, cookie: Cookie) -> Option<bool> {
+    let Some(process) = watched(ids.pid) else {
+        send(&header(kind::OUTSIDER, Ids { pid: 0, tid: 0 }, 0, 0), 0);
+        return None;
+    };
+    if *process.gates.get(usize::from(cookie.function))? != cookie.link {
+        return None;
+    }
+    if cookie.role == role::COUNT {
+        send(
+            &Header {
+                subject: cookie.function,
+                ..header(kind::HIT, ids, 0, now())
+            },
+            ids.pid,
+        );
+        return None;
+    }
+    let capture = CAPTURES.get(cookie.function.into())?;
+    if capture.forbids_return_probes != 0 {
+        await_screening(process, ids);
+        return None;
+    }
+    let Some(state) = state_of(ids.tid) else {
+        count_loss(ids.pid);
+        return None;
+    };
+    let stack_pointer = registers.get(registers::STACK_POINTER) + u64::from(cookie.stack_depth);
+    if is_nested(state, process, stack_pointer, cookie.function) {
+        return None;
+    }
+    let timed = cookie.role != role::LONE_ENTRY;
+
+    let event = &mut state.enter;
+    let number = event.header.detail.wrapping_add(1);
+    event.header = Header {
+        subject: cookie.function,
+        ..header(kind::ENTER, ids, number, 0)
+    };
+    event.stack_pointer = stack_pointer;
+    event.frame_pointer = registers.get(registers::FRAME_POINTER);
+    event.return_address = match registers::LINK_REGISTER {
+        Some(register) => registers.get(register),
+        None => user(stack_pointer).unwrap_or(0),
+    };
+    event.link = cookie.link;
+    event.timed = timed.into();
+    arguments::copy_on_entry(registers, state, process, capture);
+
+    state.in_call = timed.into();
+    state.enter.header.time_ns = now();
+    let bytes = offset_of!(Enter, arguments) as u64 + 8 * u64::from(capture.arguments);
+    send_prefix(&state.enter, bytes, ids.pid);
+    Some(timed)
+}
+
+/// A process that screening passed is making an error handler, and its next call may throw. The
+/// program cannot refuse return probes by itself, as other ranks' links arm them too. So it tells
+/// the tracer and, once, takes long enough for them to be removed.
+#[inline(never)]
+fn await_screening(process: &mut ProcessSettings, ids: Ids) {
+    extern "C" fn is_over(_round: u64, deadline: &u64) -> i64 {
+        (now() >= *deadline).into()
+    }
+
+    if process.made_error_handler != 0 {
+        return;
+    }
+    process.made_error_handler = 1;
+    let mut deadline = now() + SCREENING_NS;
+    announce(&header(kind::ERROR_HANDLER, ids, 0, now()), ids.pid);
+    // SAFETY: the callback has the signature that the helper calls, and `deadline` outlives it.
+    unsafe {
+        generated::bpf_loop(
+            MAX_LOOP_ROUNDS,
+            is_over as *mut c_void,
+            (&raw mut deadline).cast(),
+            0,
+        )
+    };
+}
+
+#[inline(always)]
+fn state_of(tid: u32) -> Option<&'static mut ThreadState> {
+    if let Some(state) = thread_state(tid) {
+        return Some(state);
+    }
+    THREADS
+        .insert(tid, NEW_THREAD.get(0)?, BPF_NOEXIST.into())
+        .ok()?;
+    thread_state(tid)
+}
+
+/// Whether the thread's latest call is still on the stack, so that the library is calling itself.
+/// A flag alone would not do: an exception, a `longjmp` or a closed link leaves it set.
+#[inline(always)]
+fn is_nested(
+    state: &ThreadState,
+    process: &ProcessSettings,
+    stack_pointer: u64,
+    function: u16,
+) -> bool {
+    let outer = &state.enter;
+    if state.in_call == 0
+        || stack_pointer > outer.stack_pointer
+        || process.gates.get(usize::from(outer.header.subject)) != Some(&outer.link)
+    {
+        return false;
+    }
+    if registers::LINK_REGISTER.is_some() {
+        return stack_pointer < outer.stack_pointer;
+    }
+    let Some(slot) = user::<u64>(outer.stack_pointer) else {
+        return false;
+    };
+    // The kernel's return trampoline starts a page.
+    let hijacked = slot != 0 && slot % PAGE_BYTES == 0;
+    let tail_call = function != outer.header.subject;
+    hijacked || slot == outer.return_address && (stack_pointer < outer.stack_pointer || tail_call)
+}
+
+#[inline(always)]
+fn exit(registers: Registers, ids: Ids, entry_stack_pointer: u64) -> Option<()> {
+    let time_ns = now();
+    let state = thread_state(ids.tid)?;
+    if state.in_call == 0 || state.enter.stack_pointer != entry_stack_pointer {
+        return None;
+    }
+    state.in_call = 0;
+    let process = watched(ids.pid)?;
+    let capture = CAPTURES.get(state.enter.header.subject.into())?;
+    let mut event = Exit::zeroed();
+    event.header = Header {
+        kind: kind::EXIT,
+        time_ns,
+        ..state.enter.header
+    };
+    event.result = registers.get(registers::RESULT) as i32;
+    arguments::copy_on_exit(&mut event, &state.enter, process, capture);
+    let bytes = if event.has_status == 0 {
+        offset_of!(Exit, status)
+    } else {
+        size_of::<Exit>()
+    };
+    send_prefix(&event, bytes as u64, ids.pid);
+    Some(())
+}

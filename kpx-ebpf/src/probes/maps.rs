@@ -1,0 +1,79 @@
+//! The maps and settings that the probe families share.
+
+use aya_ebpf::bindings::BPF_F_NO_PREALLOC;
+use aya_ebpf::btf_maps::{Array, ArrayOfMaps, HashMap, RingBuf};
+use aya_ebpf::macros::btf_map;
+use kpx_common::capture::{Capture, MAX_FUNCTIONS, MAX_NEIGHBOURS};
+use kpx_common::events::{self, Enter, Header, SideBytes};
+use kpx_common::settings::{MAX_RINGS, ProcessSettings, RING_BYTES, Settings};
+
+const ON_DEMAND: usize = BPF_F_NO_PREALLOC as usize;
+
+pub type Ring = RingBuf<Header, RING_BYTES>;
+
+#[repr(C)]
+pub struct NeighbourBytes {
+    pub array: events::Array,
+    pub bytes: [u64; MAX_NEIGHBOURS],
+}
+
+/// Kept off the stack, where a running sum would stop the verifier's loop analysis converging.
+#[repr(C)]
+pub struct VectorProgress {
+    pub sum: SideBytes,
+    pub measured: u64,
+}
+
+/// A thread's latest call. Uprobe programs can be preempted, so their scratch space is here and
+/// not in a per-CPU map.
+#[repr(C)]
+pub struct ThreadState {
+    pub enter: Enter,
+    pub in_call: u64,
+    pub vector: VectorProgress,
+    pub neighbours: NeighbourBytes,
+}
+
+#[unsafe(no_mangle)]
+pub static SETTINGS: core::mem::MaybeUninit<Settings> = core::mem::MaybeUninit::zeroed();
+
+/// Reads a field of the settings. The verifier sees a constant, and prunes the dead branches.
+macro_rules! setting {
+    ($($field:ident).+) => {
+        // SAFETY: the static is initialised; the read is volatile since the loader rewrites it.
+        unsafe { (&raw const (*$crate::probes::maps::SETTINGS.as_ptr()).$($field).+).read_volatile() }
+    };
+}
+pub(crate) use setting;
+
+#[btf_map]
+pub static RINGS: ArrayOfMaps<Ring, MAX_RINGS> = ArrayOfMaps::new();
+#[btf_map]
+pub static PROCESSES: HashMap<u32, ProcessSettings, 16384, ON_DEMAND> = HashMap::new();
+/// What a process starts with after fork or exec.
+#[btf_map]
+pub static NEW_PROCESS: Array<ProcessSettings, 1> = Array::new();
+#[btf_map]
+pub static THREADS: HashMap<u32, ThreadState, 32768, ON_DEMAND> = HashMap::new();
+/// All zeroes: a `ThreadState` is too large for the stack.
+#[btf_map]
+pub static NEW_THREAD: Array<ThreadState, 1> = Array::new();
+#[btf_map]
+pub static CAPTURES: Array<Capture, MAX_FUNCTIONS> = Array::new();
+/// Events that did not fit their ring, by process.
+#[btf_map]
+pub static LOST: HashMap<u32, u64, 4096> = HashMap::new();
+
+#[inline(always)]
+pub fn watched(pid: u32) -> Option<&'static mut ProcessSettings> {
+    // SAFETY: RCU keeps a map value alive while the program runs; any bytes are valid in it.
+    PROCESSES
+        .get_ptr_mut(pid)
+        .map(|process| unsafe { &mut *process })
+}
+
+#[inline(always)]
+pub fn thread_state(tid: u32) -> Option<&'static mut ThreadState> {
+    // SAFETY: as above, and only the thread itself writes to its state.
+    THREADS.get_ptr_mut(tid).map(|state| unsafe { &mut *state })
+}

@@ -1,0 +1,21 @@
+mod arguments;
+mod calls;
+mod lifecycle;
+mod maps;
+mod memory;
+mod output;
+mod registers;
+mod sample;
+mod sched;
+mod task;
+
+/// The kernel offers its memory-reading helpers to GPL-compatible programs only.
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "license")]
+static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";
+
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo) -> ! {
+    // The verifier rejects any program from which this can be reached.
+    loop {}
+}

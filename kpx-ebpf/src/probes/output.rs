@@ -1,0 +1,137 @@
+//! Writes events to their process's ring, and counts those that do not fit.
+
+use core::ffi::c_void;
+
+use aya_ebpf::bindings::{BPF_NOEXIST, BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP};
+use aya_ebpf::helpers::generated;
+use kpx_common::events::{Array, Header, kind};
+
+use super::maps::{LOST, RINGS, Ring, setting};
+use super::memory::{copy_user, opaque};
+use super::task::Ids;
+
+/// The kernel's own header before each record.
+const RECORD_OVERHEAD: u64 = 8;
+
+#[inline(always)]
+pub fn now() -> u64 {
+    // SAFETY: the helper has no preconditions.
+    unsafe { generated::bpf_ktime_get_ns() }
+}
+
+#[inline(always)]
+pub fn header(kind: u16, ids: Ids, detail: u32, time_ns: u64) -> Header {
+    Header {
+        kind,
+        subject: 0,
+        detail,
+        pid: ids.pid,
+        tid: ids.tid,
+        time_ns,
+    }
+}
+
+#[inline(always)]
+pub fn send<T>(event: &T, pid: u32) {
+    send_prefix(event, size_of::<T>() as u64, pid);
+}
+
+/// Sends the first `bytes` of an event.
+#[inline(always)]
+pub fn send_prefix<T>(event: &T, bytes: u64, pid: u32) {
+    write(event, bytes, pid, false);
+}
+
+/// Sends an event, and wakes the tracer for it.
+#[inline(always)]
+pub fn announce<T>(event: &T, pid: u32) {
+    write(event, size_of::<T>() as u64, pid, true);
+}
+
+#[inline(always)]
+fn write<T>(event: &T, bytes: u64, pid: u32, urgent: bool) {
+    let Some(ring) = ring_of(pid) else { return };
+    let flags = if urgent {
+        BPF_RB_FORCE_WAKEUP.into()
+    } else {
+        wakeup(ring, bytes)
+    };
+    let bytes = bytes.min(size_of::<T>() as u64);
+    let event = core::ptr::from_ref(event).cast_mut().cast();
+    // SAFETY: `event` holds at least `bytes` bytes, which the helper only reads.
+    if unsafe { generated::bpf_ringbuf_output(as_map(ring), event, bytes, flags) } != 0 {
+        count_loss(pid);
+    }
+}
+
+/// Sends up to 64 KiB of the target's memory as part of `call`. The ring wants a constant size,
+/// hence the classes.
+#[inline(never)]
+pub fn send_array(call: &Header, slot: u16, address: u64, length: u64) {
+    if length <= 256 {
+        send_array_in::<256>(call, slot, address, length);
+    } else if length <= 4096 {
+        send_array_in::<4096>(call, slot, address, length);
+    } else {
+        send_array_in::<65536>(call, slot, address, length);
+    }
+}
+
+#[inline(always)]
+fn send_array_in<const N: usize>(call: &Header, slot: u16, address: u64, length: u64) {
+    #[repr(C)]
+    struct Record<const N: usize>(Array, [u8; N]);
+
+    let Some(ring) = ring_of(call.pid) else {
+        return;
+    };
+    let flags = wakeup(ring, size_of::<Record<N>>() as u64);
+    let Some(mut entry) = ring.reserve_untyped::<Record<N>>(0) else {
+        return count_loss(call.pid);
+    };
+    // SAFETY: the ring's memory is initialised, and any bytes are valid in a `Record`.
+    let record = unsafe { entry.assume_init_mut() };
+    let length = opaque(length).min(N as u64);
+    let copied = copy_user(&mut record.1[..length as usize], address);
+    record.0.header = Header {
+        kind: kind::ARRAY,
+        subject: slot,
+        ..*call
+    };
+    record.0.length = if copied { length } else { 0 };
+    entry.submit(flags);
+}
+
+#[inline(always)]
+pub fn count_loss(pid: u32) {
+    match LOST.get_ptr_mut(pid) {
+        // SAFETY: RCU keeps the value alive. A race can only make the count a little low.
+        Some(count) => unsafe { *count += 1 },
+        None => drop(LOST.insert(pid, 1, BPF_NOEXIST.into())),
+    }
+}
+
+#[inline(always)]
+fn ring_of(pid: u32) -> Option<&'static Ring> {
+    RINGS.get(pid.checked_rem(setting!(rings))?)
+}
+
+#[inline(always)]
+fn as_map(ring: &Ring) -> *mut c_void {
+    core::ptr::from_ref(ring).cast_mut().cast()
+}
+
+/// Wakes the tracer only when this record crosses a fill mark: a wake-up costs more than a probe.
+#[inline(always)]
+fn wakeup(ring: &Ring, bytes: u64) -> u64 {
+    // SAFETY: `ring` is a ring buffer map.
+    let filled = unsafe { generated::bpf_ringbuf_query(as_map(ring), BPF_RB_AVAIL_DATA.into()) };
+    let after = filled + bytes.next_multiple_of(8) + RECORD_OVERHEAD;
+    let crosses = (filled ^ after) >> setting!(wake_shift) != 0;
+    (if crosses {
+        BPF_RB_FORCE_WAKEUP
+    } else {
+        BPF_RB_NO_WAKEUP
+    })
+    .into()
+}

@@ -1,0 +1,132 @@
+//! A kernel task, and its ids as the tracer's pid namespace numbers them.
+
+use aya_ebpf::helpers::{bpf_get_current_pid_tgid, generated};
+
+use super::maps::setting;
+use super::memory::kernel;
+use super::registers::Registers;
+
+/// The tracer's own namespace lies at most this deep.
+const MAX_NAMESPACE_DEPTH: u32 = 4;
+
+#[derive(Clone, Copy)]
+pub struct Ids {
+    pub pid: u32,
+    pub tid: u32,
+}
+
+impl Ids {
+    #[inline(always)]
+    pub fn current() -> Self {
+        if setting!(pid_namespace) == 0 {
+            let both = bpf_get_current_pid_tgid();
+            return Self {
+                pid: (both >> 32) as u32,
+                tid: both as u32,
+            };
+        }
+        Task::current().ids()
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Task(pub u64);
+
+impl Task {
+    #[inline(always)]
+    pub fn current() -> Self {
+        // SAFETY: the helper has no preconditions.
+        Self(unsafe { generated::bpf_get_current_task() })
+    }
+
+    #[inline(always)]
+    pub fn current_user_registers() -> Registers {
+        // SAFETY: the second helper takes the task that the first returns.
+        Registers(
+            unsafe { generated::bpf_task_pt_regs(generated::bpf_get_current_task_btf()) }
+                as *const u64,
+        )
+    }
+
+    #[inline(always)]
+    pub fn pid(self) -> u32 {
+        if setting!(pid_namespace) == 0 {
+            return kernel(self.0, setting!(kernel.task_tgid));
+        }
+        number_in_namespace(self.leader().0)
+    }
+
+    #[inline(always)]
+    pub fn tid(self) -> u32 {
+        if setting!(pid_namespace) == 0 {
+            return kernel(self.0, setting!(kernel.task_pid));
+        }
+        number_in_namespace(self.0)
+    }
+
+    #[inline(always)]
+    pub fn ids(self) -> Ids {
+        Ids {
+            pid: self.pid(),
+            tid: self.tid(),
+        }
+    }
+
+    #[inline(always)]
+    pub fn leader(self) -> Self {
+        Self(kernel(self.0, setting!(kernel.task_group_leader)))
+    }
+
+    #[inline(always)]
+    pub fn name(self) -> [u8; 16] {
+        kernel(self.0, setting!(kernel.task_comm))
+    }
+
+    #[inline(always)]
+    pub fn is_runnable(self) -> bool {
+        kernel::<u32>(self.0, setting!(kernel.task_state)) == 0
+    }
+
+    /// For an exiting task: whether its process has no other live thread.
+    #[inline(always)]
+    pub fn is_last_thread(self) -> bool {
+        let shared: u64 = kernel(self.0, setting!(kernel.task_signal));
+        kernel::<u32>(shared, setting!(kernel.signal_live)) == 0
+    }
+
+    #[inline(always)]
+    pub fn wait_status(self) -> u32 {
+        kernel(self.0, setting!(kernel.task_exit_code))
+    }
+
+    #[inline(always)]
+    pub fn thread_pointer(self) -> u64 {
+        kernel(self.0, setting!(kernel.task_thread_pointer))
+    }
+
+    #[inline(always)]
+    pub fn main_stack_top(self) -> u64 {
+        kernel(
+            kernel(self.0, setting!(kernel.task_mm)),
+            setting!(kernel.mm_start_stack),
+        )
+    }
+}
+
+/// 0 for a task that the tracer cannot see.
+#[inline(never)]
+fn number_in_namespace(task: u64) -> u32 {
+    let pid: u64 = kernel(task, setting!(kernel.task_thread_pid));
+    let deepest: u32 = kernel(pid, setting!(kernel.pid_level));
+    for level in 1..=MAX_NAMESPACE_DEPTH {
+        if level > deepest {
+            break;
+        }
+        let entry = setting!(kernel.pid_numbers) + level * setting!(kernel.upid_size);
+        let namespace: u64 = kernel(pid, entry + setting!(kernel.upid_namespace));
+        if kernel::<u32>(namespace, setting!(kernel.namespace_inode)) == setting!(pid_namespace) {
+            return kernel(pid, entry);
+        }
+    }
+    0
+}

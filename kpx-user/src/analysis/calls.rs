@@ -1,0 +1,217 @@
+//! MPI calls by name and by call site, with estimates where probes were missing.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::catalog::{Catalog, Site};
+use super::ranks::RankTotals;
+use super::report::{Bucket, CallSite, CallTotals};
+use super::time::{Estimate, seconds};
+use crate::recording::{self, SiteInterval};
+
+#[derive(Clone, Default)]
+pub struct SiteTotals {
+    count: u64,
+    time_s: f64,
+    bytes_sent: u64,
+    bytes_received: u64,
+    sent_unknown: bool,
+    received_unknown: bool,
+    received_at_most: bool,
+    unfinished: u64,
+    sizes: BTreeMap<u32, u64>,
+    durations: BTreeMap<u32, u64>,
+    /// `None` while the figures are exact.
+    error_squared: Option<f64>,
+}
+
+impl From<&SiteInterval> for SiteTotals {
+    fn from(site: &SiteInterval) -> Self {
+        let histogram = |buckets: &[recording::Bucket]| {
+            buckets
+                .iter()
+                .map(|bucket| (bucket.bits.min(u64::BITS), bucket.count))
+                .collect()
+        };
+        Self {
+            count: site.count,
+            time_s: seconds(site.time_ns),
+            bytes_sent: site.bytes_sent,
+            bytes_received: site.bytes_received,
+            sent_unknown: site.sent_unknown,
+            received_unknown: site.received_unknown,
+            received_at_most: site.received_at_most,
+            unfinished: site.unfinished,
+            sizes: histogram(&site.sizes),
+            durations: histogram(&site.durations_ns),
+            error_squared: None,
+        }
+    }
+}
+
+impl SiteTotals {
+    pub fn add(&mut self, other: &Self) {
+        let add = |total: &mut u64, more: u64| *total = total.saturating_add(more);
+        add(&mut self.count, other.count);
+        add(&mut self.bytes_sent, other.bytes_sent);
+        add(&mut self.bytes_received, other.bytes_received);
+        add(&mut self.unfinished, other.unfinished);
+        self.time_s += other.time_s;
+        self.sent_unknown |= other.sent_unknown;
+        self.received_unknown |= other.received_unknown;
+        self.received_at_most |= other.received_at_most;
+        for (mine, theirs) in [
+            (&mut self.sizes, &other.sizes),
+            (&mut self.durations, &other.durations),
+        ] {
+            theirs
+                .iter()
+                .for_each(|(&bits, &count)| add(mine.entry(bits).or_default(), count));
+        }
+        if let Some(error_squared) = other.error_squared {
+            *self.error_squared.get_or_insert(0.0) += error_squared;
+        }
+    }
+
+    fn add_estimate(&mut self, estimate: Estimate) {
+        self.time_s += estimate.time_s;
+        *self.error_squared.get_or_insert(0.0) += estimate.error_squared;
+    }
+
+    fn summary(&self) -> CallTotals {
+        CallTotals {
+            count: self.count,
+            time_s: self.time_s,
+            bytes_sent: (!self.sent_unknown).then_some(self.bytes_sent),
+            bytes_received: (!self.received_unknown).then_some(self.bytes_received),
+            exact: self.error_squared.is_none(),
+            time_error_s: self.error_squared.map(f64::sqrt),
+            received_at_most: self.received_at_most && !self.received_unknown,
+        }
+    }
+}
+
+/// One rank's calls, by call and location.
+pub struct RankCalls {
+    rank: u32,
+    sites: BTreeMap<(u32, u32), SiteTotals>,
+    /// A call's error is not the sum of its sites', since they compete for the same samples.
+    errors_squared: BTreeMap<u32, f64>,
+}
+
+impl RankCalls {
+    /// `shed` holds the calls that were without probes for part of the window.
+    pub fn new(rank: &RankTotals, shed: &BTreeSet<u32>, catalog: &Catalog) -> Self {
+        let mut sites = rank.process.sites.clone();
+        let unfinished: BTreeSet<u32> = sites
+            .iter()
+            .filter(|(_, site)| site.unfinished > 0)
+            .map(|(&(call, _), _)| call)
+            .collect();
+        let unnamed = catalog.call_names.len() as u32;
+        let is_estimated = |call: u32| {
+            rank.process.lost_events > 0
+                || shed.contains(&call)
+                || unfinished.contains(&call)
+                || call == unnamed && !shed.is_empty()
+        };
+        let samples: Vec<_> = rank
+            .threads
+            .values()
+            .map(|thread| (thread, thread.unprobed_samples(catalog)))
+            .collect();
+        for &key in samples
+            .iter()
+            .flat_map(|(_, samples)| samples.keys())
+            .filter(|(call, _)| is_estimated(*call))
+        {
+            sites.entry(key).or_default();
+        }
+        let mut errors_squared = BTreeMap::new();
+        for (key @ &(call, _), site) in sites
+            .iter_mut()
+            .filter(|((call, _), _)| is_estimated(*call))
+        {
+            samples.iter().for_each(|(thread, samples)| {
+                site.add_estimate(thread.estimate(samples.get(key).copied().unwrap_or(0.0)))
+            });
+            errors_squared.entry(call).or_insert_with(|| {
+                let of_call = |samples: &BTreeMap<(u32, u32), f64>| {
+                    samples
+                        .range((call, 0)..=(call, u32::MAX))
+                        .map(|(_, count)| count)
+                        .sum()
+                };
+                samples
+                    .iter()
+                    .map(|(thread, samples)| thread.estimate(of_call(samples)).error_squared)
+                    .sum()
+            });
+        }
+        Self {
+            rank: rank.number,
+            sites,
+            errors_squared,
+        }
+    }
+
+    pub fn by_name(&self, catalog: &Catalog) -> BTreeMap<String, CallTotals> {
+        let mut calls = BTreeMap::<u32, SiteTotals>::new();
+        for (&(call, _), site) in &self.sites {
+            calls.entry(call).or_default().add(site);
+        }
+        let named = |(call, totals): (u32, SiteTotals)| {
+            let totals = SiteTotals {
+                error_squared: self.errors_squared.get(&call).copied(),
+                ..totals
+            };
+            (catalog.call_name(call).to_owned(), totals.summary())
+        };
+        calls.into_iter().map(named).collect()
+    }
+}
+
+/// The ranks' call sites, the dearest first. Copies of one source line, which the compiler made by
+/// inlining or unrolling, are one site.
+pub fn call_sites<'a>(
+    ranks: impl IntoIterator<Item = &'a RankCalls>,
+    catalog: &Catalog,
+) -> Vec<CallSite> {
+    let mut merged = BTreeMap::<(u32, Site), (Site, BTreeSet<u32>, SiteTotals)>::new();
+    for rank in ranks {
+        for (&(call, location), totals) in &rank.sites {
+            let site = catalog.site(location);
+            let key = Site {
+                offset: site.offset.filter(|_| site.line.is_none()),
+                ..site.clone()
+            };
+            let entry = merged
+                .entry((call, key))
+                .or_insert_with(|| (site, BTreeSet::new(), SiteTotals::default()));
+            entry.1.insert(rank.rank);
+            entry.2.add(totals);
+        }
+    }
+    let mut sites: Vec<CallSite> = merged
+        .into_iter()
+        .map(|((call, _), (site, ranks, totals))| CallSite {
+            call: catalog.call_name(call).to_owned(),
+            site,
+            ranks: ranks.into_iter().collect(),
+            totals: totals.summary(),
+            sizes: buckets(&totals.sizes, |bytes| bytes),
+            durations: buckets(&totals.durations, seconds),
+        })
+        .collect();
+    sites.sort_by(|a, b| b.totals.time_s.total_cmp(&a.totals.time_s));
+    sites
+}
+
+fn buckets<T>(histogram: &BTreeMap<u32, u64>, unit: impl Fn(u64) -> T) -> Vec<Bucket<T>> {
+    let bound = |bits: u32| 1u64.checked_shl(bits).unwrap_or(u64::MAX);
+    let bucket = |(&bits, &count): (&u32, &u64)| Bucket {
+        from: unit(bits.checked_sub(1).map_or(0, bound)),
+        to: unit(bound(bits)),
+        count,
+    };
+    histogram.iter().map(bucket).collect()
+}

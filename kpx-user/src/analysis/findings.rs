@@ -1,0 +1,230 @@
+//! Names the causes of lost time. Each cost is the wall time that the cure could save, and no time
+//! is in two of them: contention is taken out first, then imbalance, and communication is the rest.
+
+use std::collections::BTreeMap;
+
+use super::catalog::{Catalog, Site};
+use super::efficiency::{max, mean};
+use super::profile::{RankSamples, extra_time};
+use super::report::{CallSite, Finding, FindingKind, Rank, Times};
+use crate::wording::{self, ranks_text, seconds};
+
+/// Shares of the window below which a cause is noise, or the normal price of running in parallel.
+const LEAST_IMBALANCE: f64 = 0.04;
+const LEAST_CONTENTION: f64 = 0.08;
+const LEAST_COMMUNICATION: f64 = 0.2;
+/// A shorter window shows start-up, not the program.
+const SHORTEST_WINDOW_S: f64 = 0.05;
+
+pub struct Evidence<'a> {
+    pub window_s: f64,
+    pub catalog: &'a Catalog,
+    pub ranks: &'a [Rank],
+    /// These three are in the order of `ranks`. The first is each rank's busiest working thread.
+    pub busiest: &'a [Times],
+    pub samples: &'a [RankSamples],
+    pub preemptors_s: &'a [BTreeMap<String, f64>],
+    pub call_sites: &'a [CallSite],
+}
+
+pub fn findings(evidence: &Evidence) -> Vec<Finding> {
+    if evidence.window_s < SHORTEST_WINDOW_S {
+        return Vec::new();
+    }
+    let mut findings: Vec<Finding> = [
+        load_imbalance(evidence),
+        cpu_contention(evidence),
+        communication(evidence),
+    ]
+    .into_iter()
+    .flatten()
+    .collect();
+    findings.sort_by(|a, b| b.cost_s.total_cmp(&a.cost_s));
+    findings
+}
+
+fn undisturbed(times: &Times) -> f64 {
+    times.useful() - times.preempted
+}
+
+impl Evidence<'_> {
+    fn numbers(&self, indices: &[usize]) -> Vec<u32> {
+        indices
+            .iter()
+            .map(|&index| self.ranks[index].rank)
+            .collect()
+    }
+
+    fn mean_of(&self, indices: &[usize], part: impl Fn(&Times) -> f64) -> f64 {
+        mean(indices.iter().map(|&index| part(&self.busiest[index])))
+    }
+
+    /// The call site in which these ranks spend the most time.
+    fn longest_wait(&self, indices: &[usize]) -> Option<(&str, &Site)> {
+        let mut waits = BTreeMap::<(&str, &Site), f64>::new();
+        for site in indices
+            .iter()
+            .flat_map(|&index| &self.ranks[index].call_sites)
+        {
+            *waits.entry((&site.call, &site.site)).or_default() += site.totals.time_s;
+        }
+        waits
+            .into_iter()
+            .max_by(|a, b| a.1.total_cmp(&b.1))
+            .map(|(site, _)| site)
+    }
+}
+
+fn load_imbalance(evidence: &Evidence) -> Option<Finding> {
+    let work = || evidence.busiest.iter().map(undisturbed);
+    let (mean_s, max_s) = (mean(work()), max(work()));
+    if max_s - mean_s < LEAST_IMBALANCE * evidence.window_s {
+        return None;
+    }
+    let (slow, others): (Vec<usize>, Vec<usize>) = (0..evidence.busiest.len())
+        .partition(|&index| undisturbed(&evidence.busiest[index]) > (mean_s + max_s) / 2.0);
+    let excess =
+        |part: fn(&Times) -> f64| evidence.mean_of(&slow, part) - evidence.mean_of(&others, part);
+    let (compute_s, io_s, sleep_s) = (
+        excess(|times| times.compute),
+        excess(|times| times.io),
+        excess(|times| times.sleep),
+    );
+    let samples = |indices: &[usize]| {
+        indices
+            .iter()
+            .map(|&index| &evidence.samples[index])
+            .collect::<Vec<_>>()
+    };
+    let extra = (compute_s >= io_s.max(sleep_s))
+        .then(|| extra_time(evidence.catalog, &samples(&slow), &samples(&others)))
+        .flatten();
+    let spread = "Spread the work more evenly over the ranks.";
+    let (what, advice) = match &extra {
+        Some(extra) if extra.others_s * 20.0 > extra.slow_s => (
+            format!(
+                "{:.1}× as long in {}",
+                extra.slow_s / extra.others_s,
+                wording::site(&extra.site)
+            ),
+            spread,
+        ),
+        Some(extra) => (
+            format!(
+                "{} more in {}",
+                seconds(extra.slow_s - extra.others_s),
+                wording::site(&extra.site)
+            ),
+            spread,
+        ),
+        None if compute_s >= io_s.max(sleep_s) => {
+            (format!("{} more computing", seconds(compute_s)), spread)
+        }
+        None if io_s >= sleep_s => (
+            format!("{} more blocked on I/O", seconds(io_s)),
+            "Spread the I/O over the ranks, or overlap it with computing.",
+        ),
+        None => (
+            format!("{} more asleep", seconds(sleep_s)),
+            "Find what these ranks sleep for, and shorten or overlap it.",
+        ),
+    };
+    let ranks = evidence.numbers(&slow);
+    let waiting = evidence
+        .longest_wait(&others)
+        .map(|(call, site)| format!("; the others wait in {}", wording::call_at(call, site)));
+    let verb = if ranks.len() == 1 { "spends" } else { "spend" };
+    Some(Finding {
+        kind: FindingKind::LoadImbalance,
+        cost_s: max_s - mean_s,
+        message: format!(
+            "{} {verb} {what}{}.",
+            wording::capitalised(&ranks_text(&ranks)),
+            waiting.unwrap_or_default()
+        ),
+        ranks,
+        advice: advice.to_owned(),
+        site: extra.map(|extra| extra.site),
+        object: None,
+    })
+}
+
+fn cpu_contention(evidence: &Evidence) -> Option<Finding> {
+    let victims: Vec<usize> = (0..evidence.busiest.len())
+        .filter(|&index| evidence.busiest[index].preempted >= LEAST_CONTENTION * evidence.window_s)
+        .collect();
+    let worst = *victims.iter().max_by(|&&a, &&b| {
+        evidence.busiest[a]
+            .preempted
+            .total_cmp(&evidence.busiest[b].preempted)
+    })?;
+    let culprit = evidence.preemptors_s[worst]
+        .iter()
+        .max_by(|a, b| a.1.total_cmp(b.1))
+        .map(|(name, _)| name);
+    let is_own = culprit.is_some_and(|name| evidence.ranks.iter().any(|rank| rank.name == *name));
+    let (to_whom, advice) = match culprit {
+        Some(_) if is_own => (
+            " to the job's own ranks or threads".to_owned(),
+            "Run no more ranks and threads than cores, and bind each to its own.",
+        ),
+        Some(name) => (
+            format!(" to \"{}\"", wording::plain(name)),
+            "Move that process to other cores, or reserve the node.",
+        ),
+        None => (
+            " for a CPU".to_owned(),
+            "Check the job's CPU binding, and what else runs on its cores.",
+        ),
+    };
+    let ranks = evidence.numbers(&victims);
+    let amount = if ranks.len() == 1 { "" } else { "up to " };
+    let verb = if culprit.is_some() { "lost" } else { "waited" };
+    Some(Finding {
+        kind: FindingKind::CpuContention,
+        cost_s: max(evidence.busiest.iter().map(Times::useful))
+            - max(evidence.busiest.iter().map(undisturbed)),
+        message: format!(
+            "{} {verb} {amount}{}{to_whom}.",
+            wording::capitalised(&ranks_text(&ranks)),
+            seconds(evidence.busiest[worst].preempted)
+        ),
+        ranks,
+        advice: advice.to_owned(),
+        site: None,
+        object: None,
+    })
+}
+
+fn communication(evidence: &Evidence) -> Option<Finding> {
+    let least_s = evidence
+        .busiest
+        .iter()
+        .map(|times| times.mpi)
+        .reduce(f64::min)?;
+    let dearest = evidence
+        .call_sites
+        .first()
+        .filter(|_| least_s >= LEAST_COMMUNICATION * evidence.window_s)?;
+    let all_s: f64 = evidence
+        .call_sites
+        .iter()
+        .map(|site| site.totals.time_s)
+        .sum();
+    let share = wording::percent(dearest.totals.time_s / all_s.max(f64::MIN_POSITIVE));
+    Some(Finding {
+        kind: FindingKind::Communication,
+        cost_s: least_s,
+        ranks: dearest.ranks.clone(),
+        message: format!(
+            "Every rank spends at least {} in MPI; {share} of the calls' time is in {}.",
+            seconds(least_s),
+            wording::call_at(&dearest.call, &dearest.site)
+        ),
+        advice:
+            "Send fewer, larger messages, overlap them with computing, or give each rank more work."
+                .to_owned(),
+        site: Some(dearest.site.clone()),
+        object: None,
+    })
+}

@@ -1,0 +1,388 @@
+//! Puts the analyses together into the report.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::calls::{RankCalls, call_sites};
+use super::efficiency::{WORKING_SHARE, efficiency, mean};
+use super::findings::{Evidence, findings};
+use super::fold::Analysis;
+use super::profile::{Counted, RankSamples, profile};
+use super::ranks::{RankTotals, Window, ranks};
+use super::report::{
+    Basis, End, Method, Overhead, Rank, Report, SCHEMA, SampleCounts, Shed, Thread, Times,
+};
+use super::shed;
+use super::time::{Part, ThreadTotals, seconds};
+use crate::recording::ReturnProbes;
+use crate::wording;
+
+/// Deeper than any stack that the collector records.
+const DEEPEST_STACK: usize = 4096;
+
+fn working<'a>(rank: &'a RankTotals, window: Window) -> impl Iterator<Item = &'a ThreadTotals> {
+    let works = move |tid: u32, thread: &ThreadTotals| {
+        tid == rank.process.record.pid || window.share(thread.on_cpu_s()) >= WORKING_SHARE
+    };
+    rank.threads
+        .iter()
+        .filter(move |(tid, thread)| works(**tid, thread))
+        .map(|(_, thread)| thread)
+}
+
+impl Analysis {
+    /// `whole` says whether the file that held the records was.
+    pub fn report(&self, whole: bool) -> Report {
+        let (totals, window) = ranks(self);
+        let catalog = &self.catalog;
+        let shed_calls = shed::ever_shed(&self.coverage, window, |change| &change.shed_calls);
+        let calls: Vec<RankCalls> = totals
+            .iter()
+            .map(|rank| RankCalls::new(rank, &shed_calls, catalog))
+            .collect();
+        let ranks: Vec<Rank> = totals
+            .iter()
+            .zip(&calls)
+            .map(|(rank, calls)| self.rank(rank, calls))
+            .collect();
+        let call_sites = call_sites(&calls, catalog);
+        let samples: Vec<RankSamples> = totals.iter().map(|rank| self.rank_samples(rank)).collect();
+        let counted = self.counted(&totals, window);
+
+        let times: Vec<Vec<Times>> = totals
+            .iter()
+            .map(|rank| {
+                working(rank, window)
+                    .map(|thread| thread.times(catalog))
+                    .collect()
+            })
+            .collect();
+        let busiest = |threads: &Vec<Times>| {
+            threads
+                .iter()
+                .copied()
+                .max_by(|a, b| a.useful().total_cmp(&b.useful()))
+                .unwrap_or_default()
+        };
+        let findings = findings(&Evidence {
+            window_s: window.seconds(),
+            catalog,
+            ranks: &ranks,
+            busiest: &times.iter().map(busiest).collect::<Vec<_>>(),
+            samples: &samples,
+            preemptors_s: &totals
+                .iter()
+                .map(|rank| preemptors_s(rank, window))
+                .collect::<Vec<_>>(),
+            call_sites: &call_sites,
+        });
+        let complete = whole && self.progress.finished;
+        let overhead = self.overhead(&totals, window);
+        Report {
+            schema: SCHEMA,
+            program: ranks
+                .first()
+                .map(|rank| rank.name.clone())
+                .unwrap_or_default(),
+            elapsed_s: window.seconds(),
+            complete,
+            warnings: self.all_warnings(&ranks, &overhead, complete),
+            basis: self.basis(&totals, &ranks, &counted, window),
+            overhead,
+            efficiency: efficiency(&times.concat(), window.seconds()),
+            findings,
+            shed: shed_calls
+                .into_iter()
+                .map(|call| self.shed(call, window))
+                .collect(),
+            samples: self.sample_counts(&totals),
+            profile: profile(catalog, &samples, &counted),
+            ranks,
+            call_sites,
+            traffic: None,
+            wait_states: None,
+        }
+    }
+
+    fn rank(&self, rank: &RankTotals, calls: &RankCalls) -> Rank {
+        let record = &rank.process.record;
+        let thread = |(&tid, totals): (&u32, &ThreadTotals)| {
+            let name = rank
+                .process
+                .thread_names
+                .get(&tid)
+                .cloned()
+                .unwrap_or_default();
+            Thread {
+                tid,
+                name,
+                time_s: totals.times(&self.catalog),
+            }
+        };
+        let mut threads: Vec<Thread> = rank.threads.iter().map(thread).collect();
+        threads.sort_by_key(|thread| thread.tid != record.pid);
+        let end = record.end.unwrap_or_default();
+        Rank {
+            rank: rank.number,
+            host: self
+                .header
+                .host
+                .as_ref()
+                .map(|host| host.name.clone())
+                .unwrap_or_default(),
+            pid: record.pid,
+            name: record.name.clone(),
+            mpi: record.mpi.clone(),
+            return_probes: match record.return_probes() {
+                ReturnProbes::Unspecified => None,
+                ReturnProbes::All => Some("all"),
+                ReturnProbes::Some => Some("some"),
+                ReturnProbes::None => Some("none"),
+            },
+            return_probes_withheld: Some(record.hazard.clone()).filter(|reason| !reason.is_empty()),
+            end: End {
+                how: record.end.map_or("running", |end| {
+                    if end.signal.is_some() {
+                        "killed"
+                    } else {
+                        "exited"
+                    }
+                }),
+                status: end.status,
+                signal: end.signal,
+                in_call: (end.in_call != 0).then(|| self.catalog.call_name(end.in_call).to_owned()),
+            },
+            time_s: threads.first().map(|main| main.time_s).unwrap_or_default(),
+            threads,
+            calls: calls.by_name(&self.catalog),
+            call_sites: call_sites([calls], &self.catalog),
+        }
+    }
+
+    fn rank_samples(&self, rank: &RankTotals) -> RankSamples {
+        let mut samples = RankSamples {
+            rank: rank.number,
+            seconds_by_frame: Default::default(),
+        };
+        for (&frame, count) in rank.threads.values().flat_map(|thread| &thread.samples) {
+            *samples.seconds_by_frame.entry(frame).or_default() +=
+                (count.outside + count.inside) * seconds(self.header.sample_period_ns);
+        }
+        samples
+    }
+
+    fn sample_counts(&self, ranks: &[RankTotals]) -> SampleCounts {
+        let (mut all, mut cut_short) = (0.0, 0.0);
+        for (&leaf, count) in ranks
+            .iter()
+            .flat_map(|rank| rank.threads.values())
+            .flat_map(|thread| &thread.samples)
+        {
+            let stack = std::iter::successors(self.catalog.frame(leaf), |frame| {
+                self.catalog.frame(frame.caller)
+            });
+            all += count.outside + count.inside;
+            if stack
+                .take(DEEPEST_STACK)
+                .last()
+                .is_none_or(|root| root.cut_short)
+            {
+                cut_short += count.outside + count.inside;
+            }
+        }
+        SampleCounts {
+            count: all.round() as u64,
+            cut_short: cut_short.round() as u64,
+            period_s: seconds(self.header.sample_period_ns),
+        }
+    }
+
+    fn counted(&self, ranks: &[RankTotals], window: Window) -> Vec<Counted> {
+        let whole_run = Window {
+            from_ns: 0,
+            to_ns: u64::MAX,
+        };
+        let shed = shed::ever_shed(
+            &self.coverage,
+            if self.header.launched {
+                whole_run
+            } else {
+                window
+            },
+            |change| &change.shed_counters,
+        );
+        let lossless = ranks.iter().all(|rank| rank.process.lost_events == 0);
+        let count = |id| {
+            ranks
+                .iter()
+                .filter_map(|rank| rank.process.hits.get(id))
+                .fold(0, |total: u64, &hits| total.saturating_add(hits))
+        };
+        self.counters
+            .iter()
+            .map(|counter| Counted {
+                counter: counter.clone(),
+                count: count(&counter.id),
+                exact: lossless && !shed.contains(&counter.id),
+            })
+            .collect()
+    }
+
+    fn shed(&self, call: u32, window: Window) -> Shed {
+        let probed = shed::probed_spans(&self.coverage, window, |change| {
+            change.shed_calls.contains(&call)
+        });
+        Shed {
+            call: self.catalog.call_name(call).to_owned(),
+            share: shed::share(&probed, window),
+            probed,
+        }
+    }
+
+    /// The delay to the job: what the worst-hit thread paid itself, and the CPU time that the
+    /// collector took from any, since a rank that is held up holds up the others.
+    fn overhead(&self, ranks: &[RankTotals], window: Window) -> Overhead {
+        let threads = || ranks.iter().flat_map(|rank| working(rank, window));
+        let own_s = |thread: &ThreadTotals| thread.tracing_s() - thread.part(Part::Collector);
+        let worst = threads().max_by(|a, b| own_s(a).total_cmp(&own_s(b)));
+        // Threads that share a CPU also pay for each other.
+        let cpus = self
+            .header
+            .host
+            .as_ref()
+            .map_or(1, |host| host.cpus.len().max(1)) as f64;
+        let paid = |part| {
+            window.share(
+                worst
+                    .map_or(0.0, |thread| thread.part(part))
+                    .max(threads().map(|thread| thread.part(part)).sum::<f64>() / cpus),
+            )
+        };
+        let (probes, sampling, scheduler) = (
+            paid(Part::Probes),
+            paid(Part::Sampling),
+            paid(Part::Scheduler),
+        );
+        let collector =
+            window.share(threads().fold(0.0, |total, thread| total + thread.part(Part::Collector)));
+        Overhead {
+            estimated: probes + sampling + scheduler + collector,
+            budget: self.header.budget,
+            lost_events: ranks.iter().fold(0, |total, rank| {
+                total.saturating_add(rank.process.lost_events)
+            }),
+            probes,
+            sampling,
+            scheduler,
+            collector,
+            collector_cpu_s: seconds(self.progress.collector_cpu_ns),
+            startup_s: seconds(self.header.startup_ns),
+            call_cost_s: seconds(self.header.call_cost_ns),
+        }
+    }
+
+    fn basis(
+        &self,
+        totals: &[RankTotals],
+        ranks: &[Rank],
+        counted: &[Counted],
+        window: Window,
+    ) -> BTreeMap<&'static str, Option<Basis>> {
+        let probed_share = |is_shed: fn(&crate::recording::Coverage) -> bool| {
+            shed::share(&shed::probed_spans(&self.coverage, window, is_shed), window)
+        };
+        let estimated = window.share(mean(
+            totals
+                .iter()
+                .flat_map(|rank| working(rank, window))
+                .map(|thread| thread.estimated_mpi_s(&self.catalog)),
+        ));
+        let all_exact = ranks
+            .iter()
+            .flat_map(|rank| rank.calls.values())
+            .all(|call| call.exact)
+            && totals.iter().all(|rank| rank.process.lost_events == 0);
+        let exact = Basis {
+            method: Method::Exact,
+            coverage: 1.0,
+        };
+        let sampled = Basis {
+            method: Method::Sampled,
+            coverage: 1.0,
+        };
+        // Only a call that was under way at the attach is estimated while all the calls are exact.
+        let time = if all_exact && estimated < 0.5 {
+            Basis {
+                coverage: 1.0 - estimated,
+                ..exact
+            }
+        } else {
+            sampled
+        };
+        let windows = |coverage| Basis {
+            method: Method::Windows,
+            coverage,
+        };
+        let calls = if all_exact {
+            exact
+        } else {
+            windows(probed_share(|change| !change.shed_calls.is_empty()))
+        };
+        let counts = if counted.iter().all(|counter| counter.exact) {
+            exact
+        } else {
+            windows(probed_share(|change| !change.shed_counters.is_empty()))
+        };
+        let sections = [
+            ("efficiency", time),
+            ("ranks", time),
+            ("findings", time),
+            ("calls", calls),
+            ("call_sites", calls),
+            ("counts", counts),
+        ];
+        let profile = ["functions", "loops", "lines"].map(|name| (name, sampled));
+        sections
+            .into_iter()
+            .chain(profile)
+            .map(|(name, basis)| (name, Some(basis)))
+            .chain([("traffic", None), ("wait_states", None)])
+            .collect()
+    }
+
+    fn all_warnings(&self, ranks: &[Rank], overhead: &Overhead, complete: bool) -> Vec<String> {
+        let mut warnings = self.warnings.clone();
+        if !complete {
+            let covered = wording::seconds(seconds(
+                self.progress.time_ns.saturating_sub(self.header.start_ns),
+            ));
+            warnings.insert(
+                0,
+                format!("the recording is torn: this report covers its first {covered}"),
+            );
+        }
+        if overhead.lost_events > 0 {
+            let lost = wording::count(overhead.lost_events);
+            warnings.push(format!("{lost} events were lost, so the counts of the ranks that they belong to are lower bounds; trace without --exact, or leave a core free"));
+        }
+        if let Some(until_ns) = self.progress.calls_until_ns {
+            let kept = wording::seconds(seconds(until_ns.saturating_sub(self.header.start_ns)));
+            warnings.push(format!("the recording holds single calls for the first {kept} only, for --max-size or a slow disk; the totals cover the whole run"));
+        }
+        if ranks
+            .iter()
+            .map(|rank| rank.rank)
+            .collect::<BTreeSet<_>>()
+            .len()
+            < ranks.len()
+        {
+            warnings.push("some ranks share a number, so the trace holds more than one MPI job; trace one at a time".to_owned());
+        }
+        warnings
+    }
+}
+
+fn preemptors_s(rank: &RankTotals, window: Window) -> BTreeMap<String, f64> {
+    let mut all = ThreadTotals::default();
+    working(rank, window).for_each(|thread| all.add(thread, 1.0));
+    all.preemptors_s
+}

@@ -1,0 +1,66 @@
+//! The command line: one file a command, which parses and wires.
+
+mod output;
+mod report;
+mod stuck;
+mod trace;
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+
+use crate::wording::plain;
+
+/// Attach to a running MPI job, or start one, and say where its time goes
+#[derive(Parser)]
+#[command(
+    name = "kpx-trace",
+    version,
+    args_conflicts_with_subcommands = true,
+    subcommand_negates_reqs = true,
+    arg_required_else_help = true,
+    disable_help_subcommand = true,
+    max_term_width = 100,
+    override_usage = "kpx-trace [OPTIONS] -p <PID>\n       kpx-trace [OPTIONS] -- <COMMAND>...\n       kpx-trace <SUBCOMMAND>"
+)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Option<Command>,
+    #[command(flatten)]
+    trace: trace::Options,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Report on a recording; needs neither root nor the traced program
+    Report(report::Options),
+    /// Say where every rank of a job is now, and whom it waits for
+    Stuck(stuck::Options),
+}
+
+pub fn run() -> Result<ExitCode> {
+    let arguments = Arguments::parse();
+    match arguments.command {
+        None => trace::run(arguments.trace),
+        Some(Command::Report(options)) => report::run(&options),
+        Some(Command::Stuck(options)) => stuck::run(options),
+    }
+}
+
+/// One line on stderr. A closed stderr must not end a trace, so this does not use `eprintln`.
+fn say(text: &str) {
+    std::io::stderr()
+        .write_all(format!("{}\n", plain(text)).as_bytes())
+        .ok();
+}
+
+pub fn complain(error: &anyhow::Error) {
+    let causes: Vec<String> = error.chain().skip(1).map(ToString::to_string).collect();
+    say(&if causes.is_empty() {
+        format!("error: {error}")
+    } else {
+        format!("error: {error} ({})", causes.join(": "))
+    });
+}

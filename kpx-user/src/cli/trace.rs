@@ -1,0 +1,261 @@
+//! `kpx-trace -p PID` and `kpx-trace -- COMMAND`.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+
+use super::output::{self, Format};
+use super::{complain, say};
+use crate::collect::session::{self, Signals};
+use crate::collect::{Collector, Request, priority};
+use crate::job::launch::{Launched, Pending};
+use crate::job::{caller, discovery};
+use crate::probes::{Feature, check_privileges};
+use crate::render;
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum ReturnProbes {
+    Auto,
+    Never,
+}
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Attach to these: a launcher means every rank below it, a rank its job's ranks on this host
+    #[arg(
+        short,
+        long = "pid",
+        value_name = "PID",
+        value_delimiter = ',',
+        required_unless_present = "words",
+        conflicts_with = "words"
+    )]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=i64::from(i32::MAX)))]
+    pids: Vec<u32>,
+    /// Trace just the pids given
+    #[arg(long, conflicts_with = "words")]
+    only: bool,
+    /// Stop after this long, such as 30s or 5m [default: at Ctrl-C, or the job's end]
+    #[arg(short, long, value_parser = parse_duration)]
+    duration: Option<Duration>,
+    /// Write the recording here [default: a new name in the current folder]
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+    /// Write the report here, and not to stdout
+    #[arg(long, value_name = "FILE")]
+    report: Option<PathBuf>,
+    /// Overwrite existing files
+    #[arg(long)]
+    force: bool,
+    /// The report's format
+    #[arg(long, value_enum, default_value_t)]
+    format: Format,
+    /// The most that tracing may slow the job, over any two seconds
+    #[arg(long, value_name = "PERCENT", default_value = "2%", value_parser = parse_budget)]
+    budget: f64,
+    /// Never shed a probe, whatever it costs
+    #[arg(long, conflicts_with = "budget")]
+    exact: bool,
+    /// Count the executions of functions or of a source line; repeatable
+    #[arg(long, value_name = "GLOB|FILE:LINE")]
+    count: Vec<String>,
+    /// Use return probes where screening finds them safe, or never
+    #[arg(long, value_enum, value_name = "WHEN", default_value = "auto")]
+    return_probes: ReturnProbes,
+    /// Past this size, the recording keeps totals but no single calls
+    #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = |text: &str| parse_size::parse_size(text))]
+    max_size: u64,
+    #[arg(long, value_enum, value_delimiter = ',', hide = true)]
+    without: Vec<Feature>,
+    /// Start this command as the user who called sudo, trace it, and exit with its status
+    #[arg(last = true, value_name = "COMMAND")]
+    words: Vec<OsString>,
+}
+
+/// A bare number is seconds.
+fn parse_duration(text: &str) -> Result<Duration, String> {
+    let bare = text
+        .trim()
+        .parse()
+        .ok()
+        .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    let duration = bare.or_else(|| humantime::parse_duration(text).ok());
+    duration
+        .filter(|duration| !duration.is_zero())
+        .ok_or_else(|| "give a time above zero, such as 30s, 500ms or 5m".to_owned())
+}
+
+fn parse_budget(text: &str) -> Result<f64, String> {
+    let percent: Option<f64> = text
+        .trim()
+        .strip_suffix('%')
+        .and_then(|number| number.trim().parse().ok());
+    let budget = percent
+        .filter(|percent| (0.0..=100.0).contains(percent))
+        .map(|percent| percent / 100.0);
+    budget.ok_or_else(|| "give a percentage up to 100 with its sign, such as 2% or 0.5%".to_owned())
+}
+
+/// Files that this run made, which go again unless the trace gets under way.
+#[derive(Default)]
+struct Unstarted(Vec<PathBuf>);
+
+impl Unstarted {
+    fn create(&mut self, path: &std::path::Path, force: bool) -> Result<File> {
+        let file = caller::create_private(path, force)?;
+        self.0
+            .extend(file.metadata()?.is_file().then(|| path.to_owned()));
+        Ok(file)
+    }
+}
+
+impl Drop for Unstarted {
+    fn drop(&mut self) {
+        self.0
+            .iter()
+            .for_each(|path| drop(std::fs::remove_file(path)));
+    }
+}
+
+pub fn run(options: Options) -> Result<ExitCode> {
+    let pids = options
+        .pids
+        .iter()
+        .map(|&pid| discovery::process_of(pid))
+        .collect::<Result<Vec<u32>>>()?;
+    check_privileges()?;
+    let path = options.output.clone().unwrap_or_else(new_name);
+    for path in options.report.iter().chain([&path]) {
+        caller::check_free(path, options.force)?;
+    }
+    let pending = (!options.words.is_empty())
+        .then(|| Pending::fork(&options.words))
+        .transpose()?;
+    // Each rank takes a few descriptors, and each of its libraries one.
+    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
+    priority::wake_promptly();
+
+    let mut launched = None;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
+    let traced = runtime.block_on(trace(&options, &pids, path, pending, &mut launched));
+    let Some(launched) = launched else {
+        return traced.map(|()| ExitCode::SUCCESS);
+    };
+    let failed = traced.inspect_err(complain).is_err();
+    let status = launched.wait();
+    Ok(if failed && status == 0 {
+        ExitCode::FAILURE
+    } else {
+        status.into()
+    })
+}
+
+async fn trace(
+    options: &Options,
+    pids: &[u32],
+    path: PathBuf,
+    pending: Option<Pending>,
+    launched: &mut Option<Launched>,
+) -> Result<()> {
+    let mut signals = Signals::catch()?;
+    let mut collector = Collector::new(&Request {
+        budget: (!options.exact).then_some(options.budget),
+        count: options.count.clone(),
+        never_return_probes: options.return_probes == ReturnProbes::Never,
+        max_bytes: options.max_size,
+        without: options.without.clone(),
+    })?;
+    match &pending {
+        Some(pending) => collector.await_launch(pending.pid())?,
+        None => session::watch_job(&mut collector, pids, options.only)?,
+    }
+    collector.survey()?;
+    let mut unstarted = Unstarted::default();
+    let report_file = options
+        .report
+        .as_ref()
+        .map(|path| unstarted.create(path, options.force))
+        .transpose()?;
+    collector.begin(unstarted.create(&path, options.force)?)?;
+    *launched = pending.map(Pending::exec).transpose()?;
+    unstarted.0.clear();
+
+    let subject = options.words.first().map_or_else(
+        || collector.describe(),
+        |program| program.to_string_lossy().into_owned(),
+    );
+    let until = match options.duration {
+        Some(duration) => format!("for {}", humantime::format_duration(duration)),
+        None if launched.is_some() => "until it ends".to_owned(),
+        None => "until Ctrl-C or its end".to_owned(),
+    };
+    say(&format!(
+        "Tracing {subject} {until}; recording to {}",
+        path.display()
+    ));
+    session::run(
+        &mut collector,
+        &mut signals,
+        launched.as_mut(),
+        options.duration,
+    )
+    .await?;
+
+    let (analysis, written) = collector.finish()?;
+    let report = analysis.report(true);
+    let printed = match report_file {
+        Some(file) => output::print(&report, options.format, render::text, file),
+        None => output::print(
+            &report,
+            options.format,
+            render::text,
+            std::io::stdout().lock(),
+        ),
+    };
+    let shown = path.display();
+    written.with_context(|| format!("tracing stopped because {shown} could not be written; what it holds is readable, so free some space or use -o on another disk"))?;
+    printed
+}
+
+fn new_name() -> PathBuf {
+    let stamp = humantime::format_rfc3339_seconds(SystemTime::now())
+        .to_string()
+        .replace(['-', ':', 'Z'], "")
+        .replace('T', "-");
+    format!("kpx-{stamp}-{}.kpx", std::process::id()).into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn durations_are_read_as_people_type_them() {
+        for text in ["1.5", "1.5s", "1500ms", "1s 500ms"] {
+            assert_eq!(
+                parse_duration(text),
+                Ok(Duration::from_millis(1500)),
+                "{text}"
+            );
+        }
+        for text in ["0", "-1", "nan", "1e400", "soon", ""] {
+            assert!(parse_duration(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_budget_without_its_sign_is_ambiguous() {
+        assert_eq!(parse_budget(" 0.5 %"), Ok(0.005));
+        for text in ["0.5", "-1%", "101%", "nan%", "%"] {
+            assert!(parse_budget(text).is_err(), "{text}");
+        }
+    }
+}

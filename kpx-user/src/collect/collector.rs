@@ -1,0 +1,583 @@
+//! Drains the rings into the processes, and keeps the probes in step with what the events say.
+
+use std::fs::File;
+
+use anyhow::Result;
+use kpx_common::events::{Header, kind};
+use nix::time::ClockId;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::counters::Counters;
+use super::event::{self, clock_ns, monotonic_ns};
+use super::places::Places;
+use super::process::Process;
+use super::sink::Sink;
+use super::stacks::{Tools, UNNAMED_CALL};
+use super::survey::{Surveyor, note_hazards};
+use super::unwind::Unwinder;
+use super::{Request, host};
+use crate::analysis::Analysis;
+use crate::job::discovery;
+use crate::probes::calibration::{self, Costs};
+use crate::probes::governor::{self, Governor, Shedding, Spending, Verdict};
+use crate::probes::loader::{Probes, Ring, online_cpus};
+use crate::probes::placer::Placer;
+use crate::recording::{self, Content, Coverage, Progress, Warning, mark};
+use crate::runtimes::calls::{CALLS, FunctionId, Group, Mode, Operation};
+use crate::runtimes::screening::Hazard;
+
+/// Events taken from one ring before the others, and the governor, get their turn.
+const TURN_EVENTS: usize = 50_000;
+
+pub struct Collector {
+    probes: Probes,
+    pub rings: Vec<Ring>,
+    placer: Placer,
+    governor: Option<Governor>,
+    costs: Costs,
+    surveyor: Surveyor,
+    counters: Counters,
+    tools: Tools,
+    processes: FxHashMap<u32, Process>,
+    last_process: u32,
+    header: recording::Header,
+    /// Events after this are not taken.
+    end_ns: u64,
+    /// The probes have to be arranged again.
+    disarranged: bool,
+    /// When the oldest exec or library load that has not been looked into happened.
+    loaded_at_ns: Option<u64>,
+    has_had_ranks: bool,
+    warned: FxHashSet<String>,
+    /// CPU time spent on new processes and libraries in this period, which sheds nothing.
+    setup_ns: u64,
+}
+
+impl Collector {
+    pub fn new(request: &Request) -> Result<Self> {
+        let (mut probes, mut rings) =
+            Probes::load(governor::wake_bytes(request.budget), &request.without)?;
+        let costs = calibration::measure(&mut probes, &mut rings)?;
+        let cpus = online_cpus()?;
+        let header = recording::Header {
+            format: recording::FORMAT,
+            tracer_version: env!("CARGO_PKG_VERSION").to_owned(),
+            sample_period_ns: governor::sample_period_ns(request.budget, &costs, cpus.len())?,
+            host: Some(host::describe(&cpus)),
+            call_names: CALLS
+                .iter()
+                .map(|call| call.name.clone())
+                .chain([UNNAMED_CALL.to_owned()])
+                .collect(),
+            budget: request.budget,
+            call_cost_ns: costs.call.total_ns(),
+            ..recording::Header::default()
+        };
+        let sink = Sink::new(request.max_bytes);
+        Ok(Self {
+            probes,
+            rings,
+            placer: Placer::new(costs),
+            governor: None,
+            costs,
+            surveyor: Surveyor::new(request.never_return_probes),
+            counters: Counters::new(request.count.clone()),
+            tools: Tools {
+                places: Places::new()?,
+                sink,
+                unwinder: Unwinder::default(),
+                frames: Vec::new(),
+            },
+            processes: FxHashMap::default(),
+            last_process: 0,
+            header,
+            end_ns: u64::MAX,
+            disarranged: false,
+            loaded_at_ns: None,
+            has_had_ranks: false,
+            warned: FxHashSet::default(),
+            setup_ns: 0,
+        })
+    }
+
+    /// Starts watching a process that exists already. Returns whether it is new and alive.
+    pub fn watch(&mut self, pid: u32, parent: Option<u32>, requested: bool) -> Result<bool> {
+        if self.processes.contains_key(&pid) {
+            return Ok(false);
+        }
+        self.probes.watch(pid)?;
+        if !discovery::is_alive(pid) {
+            self.probes.forget(pid);
+            return Ok(false);
+        }
+        let process = self.add_process(pid, parent, 0);
+        process.record.requested = requested;
+        Ok(true)
+    }
+
+    fn add_process(&mut self, pid: u32, parent: Option<u32>, time_ns: u64) -> &mut Process {
+        self.last_process += 1;
+        let parent = parent.and_then(|parent| self.processes.get(&parent));
+        let record = recording::Process {
+            id: self.last_process,
+            pid,
+            parent: parent.map_or(0, |parent| parent.record.id),
+            ..Default::default()
+        };
+        let mut process = Process::new(record, time_ns.max(self.header.start_ns));
+        process.forked_from_rank = time_ns != 0
+            && parent
+                .is_some_and(|parent| parent.forked_from_rank || parent.target.library.is_some());
+        self.processes.entry(pid).or_insert(process)
+    }
+
+    /// Watches a child that has yet to exec, and so has only the tracer's own code.
+    pub fn await_launch(&mut self, pid: u32) -> Result<()> {
+        self.watch(pid, None, true)?;
+        self.processes
+            .values_mut()
+            .for_each(|process| process.stale = false);
+        self.header.launched = true;
+        Ok(())
+    }
+
+    /// Reads what the watched processes have loaded.
+    pub fn survey(&mut self) -> Result<()> {
+        for process in self.processes.values_mut() {
+            process.adopt_threads(0, &mut self.tools);
+        }
+        self.survey_stale();
+        if let Some(complaint) = self
+            .counters
+            .complaints()
+            .into_iter()
+            .next()
+            .filter(|_| !self.header.launched)
+        {
+            anyhow::bail!(complaint);
+        }
+        Ok(())
+    }
+
+    /// Places the probes, and starts the clock.
+    pub fn begin(&mut self, recording: File) -> Result<()> {
+        self.probes.start_sampling(self.header.sample_period_ns)?;
+        self.arrange();
+        self.header.startup_ns = clock_ns(ClockId::CLOCK_PROCESS_CPUTIME_ID);
+        (self.header.start_ns, self.header.start_unix_ns) =
+            (monotonic_ns(), clock_ns(ClockId::CLOCK_REALTIME));
+        self.tools.sink.open(recording, self.header.clone())?;
+        self.processes
+            .values_mut()
+            .for_each(|process| process.begin(self.header.start_ns));
+        let sampling = self.costs.sample_ns as f64 / self.header.sample_period_ns as f64;
+        self.governor = self
+            .header
+            .budget
+            .map(|budget| Governor::new(budget, sampling, self.header.start_unix_ns));
+        self.loaded_at_ns = Some(self.header.start_ns);
+        self.cut();
+        Ok(())
+    }
+
+    /// Now, since the Unix epoch, on a clock that cannot be set.
+    pub fn unix_ns(&self) -> u64 {
+        monotonic_ns() - self.header.start_ns + self.header.start_unix_ns
+    }
+
+    pub fn describe(&self) -> String {
+        let ranks: Vec<&Process> = self
+            .processes
+            .values()
+            .filter(|process| process.target.library.is_some())
+            .collect();
+        let first = ranks.first().copied().or_else(|| {
+            self.processes
+                .values()
+                .find(|process| process.record.requested)
+        });
+        let name = first.map_or("nothing", |process| &process.record.name);
+        match (
+            ranks.len(),
+            first.and_then(|process| process.record.mpi.as_ref()),
+        ) {
+            (1, Some(mpi)) => format!("1 rank of {name} ({mpi})"),
+            (count, Some(mpi)) => format!("{count} ranks of {name} ({mpi})"),
+            _ => format!("{name}, which has not loaded MPI so far"),
+        }
+    }
+
+    pub fn has_work(&self) -> bool {
+        let is_alive =
+            |process: &Process| process.record.requested || process.target.library.is_some();
+        self.processes.values().any(is_alive)
+    }
+
+    pub fn cannot_write(&self) -> bool {
+        self.tools.sink.has_failed()
+    }
+
+    /// Takes in the waiting events, and acts on them. Returns whether more are waiting.
+    pub fn catch_up(&mut self) -> bool {
+        let more = self.drain();
+        if self.loaded_at_ns.is_some() {
+            self.survey_stale();
+        }
+        self.govern();
+        if self.disarranged {
+            self.arrange();
+        }
+        more
+    }
+
+    /// Returns whether a ring has more.
+    fn drain(&mut self) -> bool {
+        let mut rings = std::mem::take(&mut self.rings);
+        let mut more = false;
+        for ring in &mut rings {
+            let mut taken = 0;
+            while taken < TURN_EVENTS
+                && let Some(bytes) = ring.next()
+            {
+                self.take_event(&bytes);
+                taken += 1;
+            }
+            more |= taken == TURN_EVENTS;
+        }
+        self.rings = rings;
+        more
+    }
+
+    fn take_event(&mut self, bytes: &[u8]) {
+        let header: Header = event::decode(bytes);
+        let Header { pid, time_ns, .. } = header;
+        if time_ns > self.end_ns {
+            return;
+        }
+        match header.kind {
+            kind::OUTSIDER => self.disarranged |= self.placer.stop_sharing(),
+            kind::THREAD_START if pid == header.tid && !self.processes.contains_key(&pid) => {
+                drop(self.add_process(pid, Some(header.detail), time_ns))
+            }
+            kind::PROCESS_END => self.end_process(pid, Some(header.detail as i32), time_ns),
+            _ => {}
+        }
+        let Some(process) = self.processes.get_mut(&pid) else {
+            return;
+        };
+        match header.kind {
+            kind::EXEC | kind::LIBRARY_LOAD => {
+                if header.kind == kind::EXEC {
+                    process.exec(time_ns, &mut self.tools);
+                }
+                process.stale = true;
+                self.loaded_at_ns.get_or_insert(time_ns);
+            }
+            kind::ERROR_HANDLER => {
+                note_hazards(
+                    process,
+                    vec![Hazard::everywhere("it made an MPI error handler")],
+                );
+                process.write_record(&mut self.tools);
+                self.disarranged = true;
+            }
+            _ => {
+                if let Some(cost_ns) =
+                    process.take_event(&header, bytes, &self.costs, &mut self.tools)
+                    && let Some(governor) = &mut self.governor
+                {
+                    governor.charge(FunctionId(header.subject), cost_ns);
+                }
+            }
+        }
+    }
+
+    fn end_process(&mut self, pid: u32, wait_status: Option<i32>, time_ns: u64) {
+        self.note_losses(time_ns);
+        if let Some(process) = self.processes.remove(&pid) {
+            self.disarranged |= process.target.loader.is_some();
+            process.end(wait_status, time_ns, &mut self.tools);
+        }
+    }
+
+    fn survey_stale(&mut self) {
+        let started_ns = clock_ns(ClockId::CLOCK_THREAD_CPUTIME_ID);
+        let loaded_at_ns = self.loaded_at_ns.take();
+        let (mut surveyed, mut new_ranks) = (Vec::new(), Vec::new());
+        for (&pid, process) in self
+            .processes
+            .iter_mut()
+            .filter(|(_, process)| process.stale)
+        {
+            let (record, was_rank) = (process.record.clone(), process.target.library.is_some());
+            let had_loader = process.target.loader.is_some();
+            self.disarranged |= self.surveyor.survey(process);
+            // Until the loader's probe is in place, libraries come unannounced.
+            process.stale = !had_loader && process.target.loader.is_some();
+            if process.record != record {
+                process.write_record(&mut self.tools);
+            }
+            surveyed.push(pid);
+            if !was_rank && process.target.library.is_some() {
+                new_ranks.push(pid);
+            }
+        }
+        self.has_had_ranks |= !new_ranks.is_empty();
+        for process in self
+            .processes
+            .values_mut()
+            .filter(|process| surveyed.contains(&process.record.pid))
+        {
+            if process.target.library.is_some() || !self.has_had_ranks {
+                self.disarranged |= self.counters.assign(process, &mut self.tools);
+            }
+        }
+        if self.header.start_ns != 0 {
+            if self.disarranged {
+                self.arrange();
+            }
+            new_ranks
+                .into_iter()
+                .for_each(|pid| self.welcome(pid, loaded_at_ns));
+        }
+        self.setup_ns += clock_ns(ClockId::CLOCK_THREAD_CPUTIME_ID) - started_ns;
+        if self.header.start_ns != 0 && self.processes.values().any(|process| process.stale) {
+            self.loaded_at_ns = loaded_at_ns;
+            self.survey_stale();
+        }
+    }
+
+    /// Notes that a process has become a rank, and has its probes.
+    fn welcome(&mut self, pid: u32, loaded_at_ns: Option<u64>) {
+        let Some(process) = self.processes.get_mut(&pid) else {
+            return;
+        };
+        let now_ns = monotonic_ns();
+        process.mark(mark::Kind::MpiProbed, now_ns, &mut self.tools);
+        if std::mem::take(&mut process.target.settings.hold_at_load) != 0 {
+            self.probes.configure(pid, &process.target.settings);
+        } else if self.warned.insert("blind".to_owned()) {
+            let blind_ms = (now_ns - loaded_at_ns.unwrap_or(now_ns).min(now_ns)) as f64 / 1e6;
+            self.warn(format!("MPI was loaded after the attach, which leaves a blind interval until its probes are live: {blind_ms:.0} ms in process {pid}"));
+        }
+    }
+
+    /// For a process that launch mode holds: places its probes. Returns whether to hold it again.
+    pub fn prepare(&mut self, pid: u32) -> bool {
+        self.drain();
+        let Some(process) = self
+            .processes
+            .get_mut(&pid)
+            .filter(|process| process.target.library.is_none())
+        else {
+            self.catch_up();
+            return false;
+        };
+        if std::mem::replace(&mut process.target.settings.hold_at_load, 1) == 0 {
+            self.probes.configure(pid, &process.target.settings);
+        }
+        self.survey_stale();
+        self.catch_up();
+        self.processes
+            .get(&pid)
+            .is_some_and(|process| process.target.library.is_none())
+    }
+
+    fn govern(&mut self) {
+        let now_ns = self.unix_ns();
+        let Some(governor) = &mut self.governor else {
+            return;
+        };
+        let (mut worst_ns, mut total_ns, mut displaced_ns) = (0, 0, 0);
+        for thread in self
+            .processes
+            .values()
+            .flat_map(|process| process.threads.values())
+        {
+            worst_ns = thread.ledger.spent_ns.max(worst_ns);
+            total_ns += thread.ledger.spent_ns;
+            displaced_ns += thread.ledger.displaced_ns;
+        }
+        // Threads that share a CPU delay each other, and any displaced rank can delay all.
+        let cpus = self.header.host.as_ref().map_or(1, |host| host.cpus.len()) as u64;
+        let own_ns = worst_ns.max(total_ns / cpus);
+        let spending = Spending {
+            delay_ns: own_ns + displaced_ns.saturating_sub(self.setup_ns),
+            concentration: own_ns as f64 / total_ns.max(1) as f64,
+        };
+        let before = governor.shedding.clone();
+        if governor.review(now_ns, spending) == Verdict::NewPeriod {
+            self.setup_ns = 0;
+            for thread in self
+                .processes
+                .values_mut()
+                .flat_map(|process| process.threads.values_mut())
+            {
+                (thread.ledger.spent_ns, thread.ledger.displaced_ns) = (0, 0);
+            }
+        }
+        if governor.shedding != before {
+            let after = governor.shedding.clone();
+            self.change_coverage(&before, &after);
+        }
+    }
+
+    /// Records the change so that the span said to be probed was so in every process.
+    fn change_coverage(&mut self, before: &Shedding, after: &Shedding) {
+        let shutting_ns = monotonic_ns();
+        self.arrange();
+        let time_ns = if after.shut {
+            shutting_ns
+        } else {
+            monotonic_ns()
+        };
+        let mut shed_calls: Vec<u32> = after
+            .shed()
+            .filter_map(|function| Some(function.call_id()?.number()))
+            .collect();
+        shed_calls.dedup();
+        self.tools.sink.put(Content::Coverage(Coverage {
+            time_ns,
+            shed_calls,
+            shed_counters: after.shed().filter_map(FunctionId::counter).collect(),
+        }));
+
+        let unseen = || {
+            before
+                .shed()
+                .chain(after.shed())
+                .filter_map(FunctionId::call)
+        };
+        if unseen().any(|call| {
+            call.mode != Mode::Blocking && call.operation != Operation::Probe
+                || call.group() == Group::PointToPoint
+        }) {
+            let of_persistent_too = unseen().any(|call| call.mode == Mode::Persistent);
+            self.processes
+                .values_mut()
+                .for_each(|process| process.books.calls.lose_track(of_persistent_too));
+        }
+    }
+
+    fn arrange(&mut self) {
+        self.disarranged = false;
+        let in_flight = self
+            .processes
+            .values()
+            .flat_map(|process| process.threads.values())
+            .filter_map(|thread| thread.link())
+            .collect();
+        let shedding = self
+            .governor
+            .as_ref()
+            .map(|governor| governor.shedding.clone())
+            .unwrap_or_default();
+        let mut targets: Vec<_> = self
+            .processes
+            .values_mut()
+            .map(|process| &mut process.target)
+            .collect();
+        let closed = self
+            .placer
+            .arrange(&mut self.probes, &mut targets, &shedding, &in_flight);
+        if !closed.is_empty() && self.header.start_ns != 0 {
+            self.drain();
+            let now_ns = monotonic_ns();
+            for process in self.processes.values_mut() {
+                process.abandon_calls(
+                    |enter| closed.contains(&enter.link),
+                    now_ns,
+                    &mut self.tools,
+                );
+            }
+        }
+        for warning in std::mem::take(&mut self.placer.warnings) {
+            self.warn(warning);
+        }
+    }
+
+    fn warn(&mut self, text: String) {
+        if self.warned.insert(text.clone()) {
+            self.tools.sink.put(Content::Warning(Warning { text }));
+        }
+    }
+
+    fn note_losses(&mut self, time_ns: u64) {
+        for (pid, events) in self.probes.take_losses() {
+            if let Some(process) = self.processes.get_mut(&pid) {
+                process.note_loss(events, time_ns, &mut self.tools);
+                process.stale = true;
+            }
+        }
+    }
+
+    /// The work that no event asks for.
+    pub fn tick(&mut self) {
+        self.disarranged |= self.placer.is_in_transition();
+        self.catch_up();
+        self.note_losses(monotonic_ns());
+        if self.processes.values().any(|process| process.stale) {
+            self.survey_stale();
+        }
+    }
+
+    /// Ends every process's interval, and has the records written out.
+    pub fn cut(&mut self) {
+        // The probes forget a process as it ends, so this finds the ends that were lost.
+        let gone: Vec<u32> = self
+            .processes
+            .keys()
+            .copied()
+            .filter(|&pid| !self.probes.is_watching(pid))
+            .collect();
+        let now_ns = monotonic_ns();
+        while self.catch_up() && monotonic_ns() < now_ns + governor::PERIOD_NS {}
+        gone.into_iter()
+            .for_each(|pid| self.end_process(pid, None, now_ns));
+        for process in self.processes.values_mut() {
+            process.examine_sleepers(&mut self.tools);
+            process.cut(now_ns, &mut self.tools);
+        }
+        self.tools.places.exchange(&mut self.tools.sink);
+        self.tools.sink.flush(progress(now_ns, &self.header));
+    }
+
+    /// Detaches. Returns the analysis of all the records, and how writing them went.
+    pub fn finish(mut self) -> Result<(Analysis, Result<()>)> {
+        self.end_ns = monotonic_ns();
+        self.placer.close_all();
+        self.probes.stop_sampling()?;
+        self.processes
+            .keys()
+            .for_each(|&pid| self.probes.forget(pid));
+        while self.drain() {}
+        self.note_losses(self.end_ns);
+        for process in self.processes.values_mut() {
+            process.cut(self.end_ns, &mut self.tools);
+        }
+        let last = Progress {
+            finished: true,
+            ..progress(self.end_ns, &self.header)
+        };
+        self.counters
+            .complaints()
+            .into_iter()
+            .for_each(|complaint| self.warn(complaint));
+        let Tools {
+            places, mut sink, ..
+        } = self.tools;
+        places.finish(&mut sink);
+        sink.flush(last);
+        sink.finish()
+    }
+}
+
+fn progress(time_ns: u64, header: &recording::Header) -> Progress {
+    let collector_cpu_ns = clock_ns(ClockId::CLOCK_PROCESS_CPUTIME_ID) - header.startup_ns;
+    Progress {
+        time_ns,
+        collector_cpu_ns,
+        calls_until_ns: None,
+        finished: false,
+    }
+}

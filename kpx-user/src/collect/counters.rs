@@ -1,0 +1,140 @@
+//! Keeps the targets of `--count` as objects come and go.
+
+use std::sync::Arc;
+
+use kpx_common::capture::MAX_FUNCTIONS;
+use rustc_hash::FxHashMap;
+
+use super::count_targets::{self, CountTarget};
+use super::process::Process;
+use super::stacks::Tools;
+use crate::job::objects::{Object, ObjectId};
+use crate::probes::CounterSite;
+use crate::recording::{Content, Counter};
+use crate::runtimes::calls::FunctionId;
+use crate::runtimes::library::Role;
+
+#[derive(Default)]
+pub struct Counters {
+    patterns: Vec<String>,
+    matched: Vec<bool>,
+    by_object: FxHashMap<ObjectId, Vec<Arc<CounterSite>>>,
+    searched: Vec<Arc<Object>>,
+    last_id: u32,
+    overflowed: bool,
+}
+
+impl Counters {
+    pub fn new(patterns: Vec<String>) -> Self {
+        Self {
+            matched: vec![false; patterns.len()],
+            patterns,
+            ..Self::default()
+        }
+    }
+
+    /// Gives the process the counters in what it has loaded. Returns whether they changed.
+    pub fn assign(&mut self, process: &mut Process, tools: &mut Tools) -> bool {
+        if self.patterns.is_empty() {
+            return false;
+        }
+        let code = &process.books.code;
+        // A probe on MPI's own functions could share an address with a return probe.
+        let objects = code
+            .space
+            .loaded()
+            .iter()
+            .map(|loaded| &loaded.object)
+            .filter(|object| {
+                object.file.is_some() && code.roles.get(&object.id) != Some(&Role::Core)
+            });
+        let mut sites = Vec::new();
+        for object in objects {
+            if !self.by_object.contains_key(&object.id) {
+                self.search(object, tools);
+            }
+            sites.extend_from_slice(&self.by_object[&object.id]);
+        }
+        let changed = !sites.iter().map(|site| site.function).eq(process
+            .target
+            .counters
+            .iter()
+            .map(|site| site.function));
+        process.target.counters = sites;
+        changed
+    }
+
+    fn search(&mut self, object: &Arc<Object>, tools: &mut Tools) {
+        let mut found: Vec<CountTarget> = Vec::new();
+        for (result, matched) in
+            count_targets::resolve(&self.patterns, std::slice::from_ref(object))
+                .into_iter()
+                .zip(&mut self.matched)
+        {
+            for target in result.unwrap_or_default() {
+                *matched = true;
+                if found.iter().all(|known| {
+                    (&known.addresses, &known.line) != (&target.addresses, &target.line)
+                }) {
+                    found.push(target);
+                }
+            }
+        }
+        let sites = found
+            .into_iter()
+            .filter_map(|target| self.define(target, tools))
+            .collect();
+        self.by_object.insert(object.id, sites);
+        self.searched.push(object.clone());
+    }
+
+    fn define(&mut self, target: CountTarget, tools: &mut Tools) -> Option<Arc<CounterSite>> {
+        let id = self.last_id + 1;
+        let function = FunctionId::of_counter(id);
+        self.overflowed |= function.index() >= MAX_FUNCTIONS;
+        if self.overflowed {
+            return None;
+        }
+        self.last_id = id;
+        let location = tools.places.location(
+            Some((&target.object, *target.addresses.first()?)),
+            &mut tools.sink,
+        );
+        let (file, line) = target.line.unzip();
+        tools.sink.put(Content::Counter(Counter {
+            id,
+            function: target.function,
+            object: target.object.id.0,
+            file,
+            line,
+            location,
+        }));
+        Some(Arc::new(CounterSite {
+            function,
+            object: target.object,
+            addresses: target.addresses,
+        }))
+    }
+
+    /// One line for each pattern that could not be honoured.
+    pub fn complaints(&self) -> Vec<String> {
+        let unmatched: Vec<String> = self
+            .patterns
+            .iter()
+            .zip(&self.matched)
+            .filter(|(_, matched)| !**matched)
+            .map(|(pattern, _)| pattern.clone())
+            .collect();
+        let mut complaints: Vec<String> = count_targets::resolve(&unmatched, &self.searched)
+            .into_iter()
+            .filter_map(Result::err)
+            .collect();
+        if self.overflowed {
+            complaints.push(format!(
+                "--count matches more than {} functions and lines; narrow the patterns",
+                self.last_id
+            ));
+        }
+        complaints
+    }
+}

@@ -1,0 +1,37 @@
+//! Drains the rings, unwinds, symbolizes, and folds the events into records.
+
+mod blocking;
+pub mod callee;
+mod collector;
+mod count_targets;
+mod counters;
+mod event;
+mod host;
+pub mod inspect;
+mod ledger;
+mod loops;
+mod mpi;
+mod places;
+pub mod priority;
+mod process;
+pub mod session;
+mod sink;
+mod stacks;
+mod survey;
+pub mod symbols;
+pub mod unwind;
+
+pub use collector::Collector;
+
+use crate::probes::Feature;
+
+/// How to trace.
+pub struct Request {
+    /// A fraction of the run time; `None` never sheds a probe.
+    pub budget: Option<f64>,
+    pub count: Vec<String>,
+    pub never_return_probes: bool,
+    /// The size at which the recording stops taking single calls.
+    pub max_bytes: u64,
+    pub without: Vec<Feature>,
+}

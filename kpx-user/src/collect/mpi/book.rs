@@ -1,0 +1,416 @@
+//! Books one process's finished calls: their bytes, requests and communicators.
+
+use kpx_common::events::Enter;
+use kpx_common::handles::Shape;
+use rustc_hash::FxHashMap;
+
+use super::invocation::Invocation;
+use super::log::{CallLog, Envelope, Row};
+use super::requests::{Pending, Receive, Requests};
+use super::totals::{SiteIndex, Sites};
+use super::volume::{self, Volume};
+use crate::recording::{Communicator, Outcome, RequestChange, SiteInterval, UNKNOWN_PEER};
+use crate::runtimes::abi::Status;
+use crate::runtimes::accessors::Neighbours;
+use crate::runtimes::calls::{Argument, CallId, Mode, Operation, Pattern};
+
+/// The values that predefined handles have in the process.
+#[derive(Clone, Copy, Default)]
+pub struct Constants {
+    pub comm_world: Option<u64>,
+    pub request_null: Option<u64>,
+}
+
+/// A call whose exit is awaited.
+pub struct OpenCall {
+    pub enter: Enter,
+    pub id: CallId,
+    location: u32,
+    /// `None` for the calls that bound the run, which are not reported.
+    site: Option<SiteIndex>,
+    /// How much of its time earlier intervals have had.
+    booked_ns: u64,
+}
+
+struct KnownCommunicator {
+    id: u32,
+    /// `None` until a call has used it.
+    shape: Option<[i32; 3]>,
+    neighbours: Option<Neighbours>,
+}
+
+#[derive(Default)]
+pub struct CallBook {
+    pub constants: Constants,
+    sites: Sites,
+    requests: Requests,
+    communicators: FxHashMap<u64, KnownCommunicator>,
+    last_communicator: u32,
+    /// Records that are yet to be written; their `process` is not filled in.
+    pub new_communicators: Vec<Communicator>,
+}
+
+impl CallBook {
+    pub fn begin(&mut self, enter: Enter, id: CallId, location: u32) -> OpenCall {
+        let is_reported = !matches!(id.call().operation, Operation::Init | Operation::Finalize);
+        let site = is_reported.then(|| self.sites.index(id, location));
+        if let Some(site) = site {
+            self.sites.at(site).totals.count += 1;
+        }
+        OpenCall {
+            enter,
+            id,
+            location,
+            site,
+            booked_ns: 0,
+        }
+    }
+
+    /// Books a call's time so far, so that a long call shows in every interval that it spans.
+    pub fn book_time(&mut self, open: &mut OpenCall, so_far_ns: u64) {
+        if let Some(site) = open.site {
+            self.sites.at(site).totals.time_ns += so_far_ns.saturating_sub(open.booked_ns);
+        }
+        open.booked_ns = so_far_ns;
+    }
+
+    /// `read_neighbours` looks into a communicator, given its handle.
+    pub fn finish(
+        &mut self,
+        open: &OpenCall,
+        call: &Invocation,
+        log: &mut CallLog,
+        read_neighbours: impl FnOnce(u64) -> Option<Neighbours>,
+    ) {
+        let outcome = match call.exit {
+            None => Outcome::Unfinished,
+            Some(exit) if exit.result != 0 => Outcome::Failed,
+            Some(exit) if call.call.has(Argument::Flag) && exit.flag == 0 => Outcome::NothingYet,
+            Some(_) => Outcome::Done,
+        };
+        let handle = call.handle(Argument::Comm);
+        let destination = if call.call.has(Argument::Root) {
+            Argument::Root
+        } else {
+            Argument::Dest
+        };
+        let start_ns = call.enter.header.time_ns;
+        let mut row = Row {
+            call: open.id.number(),
+            location: open.location,
+            start_ns,
+            end_ns: call.exit.map_or(start_ns, |exit| exit.header.time_ns),
+            outcome,
+            communicator: handle.map_or(0, |handle| self.communicator(handle, call.enter.shape)),
+            send: Envelope {
+                peer: call.peer(destination),
+                tag: call.tag(Argument::SendTag),
+                bytes: Some(0),
+            },
+            receive: Envelope {
+                peer: call.peer(Argument::Source),
+                tag: call.tag(Argument::RecvTag),
+                bytes: Some(0),
+            },
+            new_communicator: 0,
+        };
+        if let Some(site) = open.site {
+            match outcome {
+                Outcome::Unfinished => self.sites.at(site).totals.unfinished += 1,
+                _ => self.sites.at(site).add_duration(open.booked_ns),
+            }
+            if matches!(outcome, Outcome::Done | Outcome::Unfinished) {
+                let volume = volume::of(call, || self.neighbours(handle?, read_neighbours));
+                self.apply(site, call, volume, &mut row, log);
+            }
+        }
+        log.add_call(&row);
+    }
+
+    fn apply(
+        &mut self,
+        site: SiteIndex,
+        call: &Invocation,
+        volume: Volume,
+        row: &mut Row,
+        log: &mut CallLog,
+    ) {
+        let made = call
+            .exit
+            .filter(|_| call.abi.is_some() && call.call.has(Argument::HandleOut))
+            .map(|exit| exit.handle);
+        match call.call.operation {
+            Operation::Message
+            | Operation::Collective(_)
+            | Operation::OneSided
+            | Operation::File => self.transfer(site, call, volume, made, row, log),
+            Operation::Probe => {
+                note_status(call, row);
+                if let Some(message) = made {
+                    log.add_request(
+                        self.requests.match_message(message),
+                        RequestChange::Posted,
+                        row.receive,
+                    );
+                }
+            }
+            Operation::Start => self.start(site, call, log),
+            Operation::Complete if call.exit.is_some() => self.complete(call, log),
+            Operation::Cancel => log.add_request(
+                self.requests.number(call.enter.handle_in),
+                RequestChange::CancelAsked,
+                Envelope::UNKNOWN,
+            ),
+            Operation::FreeRequest => log.add_request(
+                self.requests.free(call.enter.handle_in),
+                RequestChange::Freed,
+                Envelope::UNKNOWN,
+            ),
+            Operation::MakeCommunicator => {
+                row.new_communicator = made.map_or(0, |handle| self.introduce(handle))
+            }
+            Operation::FreeCommunicator => {
+                row.communicator = self
+                    .communicators
+                    .remove(&call.enter.handle_in)
+                    .map_or(0, |known| known.id)
+            }
+            _ => {}
+        }
+    }
+
+    fn transfer(
+        &mut self,
+        site: SiteIndex,
+        call: &Invocation,
+        volume: Volume,
+        request: Option<u64>,
+        row: &mut Row,
+        log: &mut CallLog,
+    ) {
+        let operation = call.call.operation;
+        // Only a message or a file can hold less than the buffer does.
+        let receives = matches!(operation, Operation::Message | Operation::File)
+            && call.call.has(Argument::RecvType);
+        let sends = match operation {
+            Operation::Collective(pattern) => pattern != Pattern::Barrier,
+            _ => {
+                call.call.has(Argument::SendType) || !receives && call.call.has(Argument::RecvType)
+            }
+        };
+        (row.send.bytes, row.receive.bytes) = (volume.sent, volume.received);
+        if call.call.has(Argument::HandleIn) {
+            row.receive.peer = UNKNOWN_PEER;
+            log.add_request(
+                self.requests.take_message(call.enter.handle_in),
+                RequestChange::Completed,
+                Envelope::UNKNOWN,
+            );
+        }
+        if call.call.mode == Mode::Persistent {
+            let number = request.map_or(0, |handle| {
+                self.requests.prepare(handle, volume, sends, receives)
+            });
+            return log.add_request(number, RequestChange::Prepared, Envelope::UNKNOWN);
+        }
+        let receive = self.book_posting(site, volume, sends, receives);
+        if let Some(handle) = request {
+            log.add_request(
+                self.requests.post(handle, receive),
+                RequestChange::Posted,
+                Envelope::UNKNOWN,
+            );
+        } else if let Some(receive) = receive {
+            let status = note_status(call, row);
+            self.book_arrival(receive, status);
+        }
+    }
+
+    /// Books what is known when an operation begins, and returns what is not.
+    fn book_posting(
+        &mut self,
+        index: SiteIndex,
+        volume: Volume,
+        sends: bool,
+        receives: bool,
+    ) -> Option<Receive> {
+        let site = self.sites.at(index);
+        site.add_sent(volume.sent);
+        if sends {
+            site.add_size(if volume.sent == Some(0) && !receives {
+                volume.received
+            } else {
+                volume.sent
+            });
+        }
+        if !receives {
+            site.add_received(volume.received, false);
+        }
+        receives.then_some(Receive {
+            site: index,
+            buffer_bytes: volume.received,
+            unsized_call: !sends,
+        })
+    }
+
+    fn book_arrival(&mut self, receive: Receive, status: Option<Status>) {
+        let bytes = match status {
+            Some(status) if status.cancelled => return,
+            // Not every library fills in the size for a read, or for a combined send and receive.
+            Some(status)
+                if receive
+                    .buffer_bytes
+                    .is_none_or(|buffer| status.bytes <= buffer) =>
+            {
+                Some(status.bytes)
+            }
+            _ => None,
+        };
+        let site = self.sites.at(receive.site);
+        site.add_received(bytes.or(receive.buffer_bytes), bytes.is_none());
+        if receive.unsized_call {
+            site.add_size(bytes.or(receive.buffer_bytes));
+        }
+    }
+
+    fn start(&mut self, site: SiteIndex, call: &Invocation, log: &mut CallLog) {
+        for index in 0..call.int(Argument::Length).unwrap_or(1).max(0) as usize {
+            let handle = call.request(index);
+            let Some((handle, request)) =
+                handle.and_then(|handle| Some((handle, self.requests.persistent(handle)?)))
+            else {
+                self.book_posting(site, Volume::UNKNOWN, false, false);
+                log.add_request(0, RequestChange::Started, Envelope::UNKNOWN);
+                if handle.is_none() {
+                    break;
+                }
+                continue;
+            };
+            let receive = self.book_posting(site, request.volume, request.sends, request.receives);
+            self.requests.push(
+                handle,
+                Pending {
+                    number: request.number,
+                    receive,
+                },
+            );
+            log.add_request(request.number, RequestChange::Started, Envelope::UNKNOWN);
+        }
+    }
+
+    fn complete(&mut self, call: &Invocation, log: &mut CallLog) {
+        for (position, status_position) in call.completed() {
+            let Some(handle) = call.request(position) else {
+                break;
+            };
+            if Some(handle) == self.constants.request_null {
+                continue;
+            }
+            let request = self.requests.complete(handle);
+            // The status of a send holds nothing.
+            let status = call
+                .status(status_position)
+                .filter(|_| request.is_none_or(|request| request.receive.is_some()));
+            if let Some(receive) = request.and_then(|request| request.receive) {
+                self.book_arrival(receive, status);
+            }
+            let cancelled = status.is_some_and(|status| status.cancelled);
+            let change = if cancelled {
+                RequestChange::Cancelled
+            } else {
+                RequestChange::Completed
+            };
+            log.add_request(
+                request.map_or(0, |request| request.number),
+                change,
+                status.map_or(Envelope::UNKNOWN, |status| envelope(call, status)),
+            );
+        }
+    }
+
+    /// For when calls that make or complete requests went unseen.
+    pub fn lose_track(&mut self, of_persistent_too: bool) {
+        self.requests.abandon_pending();
+        if of_persistent_too {
+            self.requests.forget_persistent();
+        }
+    }
+
+    pub fn take_sites(&mut self) -> Vec<SiteInterval> {
+        for receive in std::mem::take(&mut self.requests.abandoned) {
+            self.book_arrival(receive, None);
+        }
+        self.sites.take()
+    }
+
+    fn introduce(&mut self, handle: u64) -> u32 {
+        self.last_communicator += 1;
+        self.communicators.insert(
+            handle,
+            KnownCommunicator {
+                id: self.last_communicator,
+                shape: None,
+                neighbours: None,
+            },
+        );
+        self.last_communicator
+    }
+
+    fn communicator(&mut self, handle: u64, shape: Shape) -> u32 {
+        let values = [shape.rank, shape.size, shape.remote_size];
+        let id = match self.communicators.get(&handle) {
+            Some(known) if known.shape == Some(values) => return known.id,
+            Some(known) if known.shape.is_none() => known.id,
+            _ => self.introduce(handle),
+        };
+        self.communicators.insert(
+            handle,
+            KnownCommunicator {
+                id,
+                shape: Some(values),
+                neighbours: None,
+            },
+        );
+        let [rank, size, remote_size] = values.map(|value| value.try_into().ok());
+        let world = Some(handle) == self.constants.comm_world;
+        self.new_communicators.push(Communicator {
+            process: 0,
+            id,
+            handle,
+            rank,
+            size,
+            remote_size,
+            world,
+        });
+        id
+    }
+
+    fn neighbours(
+        &mut self,
+        handle: u64,
+        read: impl FnOnce(u64) -> Option<Neighbours>,
+    ) -> Option<Neighbours> {
+        let known = self.communicators.get_mut(&handle)?;
+        known.neighbours = known.neighbours.or_else(|| read(handle));
+        known.neighbours
+    }
+}
+
+fn envelope(call: &Invocation, status: Status) -> Envelope {
+    Envelope {
+        peer: call.translate_peer(status.source),
+        tag: status.tag.max(crate::recording::ANY),
+        bytes: Some(status.bytes),
+    }
+}
+
+/// Puts the call's own status, if it has one, in the place of what was posted.
+fn note_status(call: &Invocation, row: &mut Row) -> Option<Status> {
+    let status = call.status(0)?;
+    row.outcome = Outcome::DoneWithStatus;
+    row.receive.bytes = Some(status.bytes);
+    if call.call.operation != Operation::File {
+        row.receive = envelope(call, status);
+    }
+    Some(status)
+}

@@ -1,0 +1,107 @@
+//! One thread's single calls, in the columns of a `Calls` record.
+
+use crate::recording::{ANY, Calls, Outcome, RequestChange, UNKNOWN_PEER};
+
+/// Long enough to compress well, short enough to cost a thousand threads little memory.
+const BATCH_CALLS: usize = 4096;
+
+/// One end of a message.
+#[derive(Clone, Copy)]
+pub struct Envelope {
+    pub peer: i32,
+    pub tag: i32,
+    pub bytes: Option<u64>,
+}
+
+impl Envelope {
+    pub const UNKNOWN: Self = Self {
+        peer: UNKNOWN_PEER,
+        tag: ANY,
+        bytes: None,
+    };
+
+    fn stored_bytes(self) -> i64 {
+        self.bytes
+            .and_then(|bytes| bytes.try_into().ok())
+            .unwrap_or(-1)
+    }
+}
+
+pub struct Row {
+    pub call: u32,
+    pub location: u32,
+    pub start_ns: u64,
+    pub end_ns: u64,
+    pub outcome: Outcome,
+    pub communicator: u32,
+    pub send: Envelope,
+    pub receive: Envelope,
+    pub new_communicator: u32,
+}
+
+#[derive(Default)]
+pub struct CallLog {
+    columns: Calls,
+    last_end_ns: u64,
+    last_request: u64,
+    /// Request rows that belong to the next call.
+    requests: u32,
+}
+
+impl CallLog {
+    pub fn add_request(&mut self, number: u64, change: RequestChange, status: Envelope) {
+        let columns = &mut self.columns;
+        columns
+            .request_delta
+            .push(number.wrapping_sub(self.last_request) as i64);
+        columns.push_request_change(change);
+        columns.request_peer.push(status.peer);
+        columns.request_tag.push(status.tag);
+        columns.request_bytes.push(status.stored_bytes());
+        self.last_request = number;
+        self.requests += 1;
+    }
+
+    pub fn add_call(&mut self, row: &Row) {
+        let columns = &mut self.columns;
+        if columns.call.is_empty() {
+            (columns.start_ns, self.last_end_ns) = (row.start_ns, row.start_ns);
+        }
+        columns.call.push(row.call);
+        columns.location.push(row.location);
+        columns
+            .gap_ns
+            .push(row.start_ns.saturating_sub(self.last_end_ns));
+        columns
+            .duration_ns
+            .push(row.end_ns.saturating_sub(row.start_ns));
+        columns.push_outcome(row.outcome);
+        columns.communicator.push(row.communicator);
+        columns.send_peer.push(row.send.peer);
+        columns.send_tag.push(row.send.tag);
+        columns.send_bytes.push(row.send.stored_bytes());
+        columns.receive_peer.push(row.receive.peer);
+        columns.receive_tag.push(row.receive.tag);
+        columns.receive_bytes.push(row.receive.stored_bytes());
+        columns.new_communicator.push(row.new_communicator);
+        columns.requests.push(std::mem::take(&mut self.requests));
+        self.last_end_ns = row.end_ns;
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.columns
+            .call
+            .len()
+            .max(self.columns.request_delta.len())
+            >= BATCH_CALLS
+    }
+
+    pub fn take(&mut self, process: u32, tid: u32) -> Option<Calls> {
+        let columns = std::mem::take(self).columns;
+        (!columns.call.is_empty()).then_some(Calls {
+            process,
+            tid,
+            ..columns
+        })
+    }
+}

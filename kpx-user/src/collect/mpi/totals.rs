@@ -1,0 +1,114 @@
+//! Counts, times, bytes and histograms by call site, for the current interval.
+
+use rustc_hash::FxHashMap;
+
+use crate::recording::{Bucket, SiteInterval};
+use crate::runtimes::calls::CallId;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SiteIndex(usize);
+
+struct Histogram([u32; u64::BITS as usize + 1]);
+
+impl Histogram {
+    const EMPTY: Self = Self([0; u64::BITS as usize + 1]);
+
+    fn add(&mut self, value: u64) {
+        self.0[(u64::BITS - value.leading_zeros()) as usize] += 1;
+    }
+
+    fn buckets(&self) -> Vec<Bucket> {
+        (0..)
+            .zip(self.0)
+            .filter(|&(_, count)| count > 0)
+            .map(|(bits, count)| Bucket {
+                bits,
+                count: count.into(),
+            })
+            .collect()
+    }
+}
+
+pub struct Site {
+    pub totals: SiteInterval,
+    sizes: Histogram,
+    durations: Histogram,
+    touched: bool,
+}
+
+impl Site {
+    fn new(call: u32, location: u32) -> Self {
+        let totals = SiteInterval {
+            call,
+            location,
+            ..SiteInterval::default()
+        };
+        Self {
+            totals,
+            sizes: Histogram::EMPTY,
+            durations: Histogram::EMPTY,
+            touched: false,
+        }
+    }
+
+    pub fn add_sent(&mut self, bytes: Option<u64>) {
+        self.totals.bytes_sent = self.totals.bytes_sent.saturating_add(bytes.unwrap_or(0));
+        self.totals.sent_unknown |= bytes.is_none();
+    }
+
+    pub fn add_received(&mut self, bytes: Option<u64>, at_most: bool) {
+        self.totals.bytes_received = self
+            .totals
+            .bytes_received
+            .saturating_add(bytes.unwrap_or(0));
+        self.totals.received_unknown |= bytes.is_none();
+        self.totals.received_at_most |= at_most && bytes.is_some_and(|bytes| bytes > 0);
+    }
+
+    pub fn add_size(&mut self, bytes: Option<u64>) {
+        if let Some(bytes) = bytes {
+            self.sizes.add(bytes);
+        }
+    }
+
+    pub fn add_duration(&mut self, duration_ns: u64) {
+        self.durations.add(duration_ns);
+    }
+}
+
+#[derive(Default)]
+pub struct Sites {
+    indices: FxHashMap<(CallId, u32), SiteIndex>,
+    sites: Vec<Site>,
+}
+
+impl Sites {
+    pub fn index(&mut self, call: CallId, location: u32) -> SiteIndex {
+        *self.indices.entry((call, location)).or_insert_with(|| {
+            self.sites.push(Site::new(call.number(), location));
+            SiteIndex(self.sites.len() - 1)
+        })
+    }
+
+    pub fn at(&mut self, index: SiteIndex) -> &mut Site {
+        let site = &mut self.sites[index.0];
+        site.touched = true;
+        site
+    }
+
+    pub fn take(&mut self) -> Vec<SiteInterval> {
+        let take = |site: &mut Site| {
+            let done = std::mem::replace(site, Site::new(site.totals.call, site.totals.location));
+            SiteInterval {
+                sizes: done.sizes.buckets(),
+                durations_ns: done.durations.buckets(),
+                ..done.totals
+            }
+        };
+        self.sites
+            .iter_mut()
+            .filter(|site| site.touched)
+            .map(take)
+            .collect()
+    }
+}

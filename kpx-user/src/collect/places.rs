@@ -1,0 +1,178 @@
+//! Gives objects, instructions and stacks their ids, and has them named in the background.
+
+use std::sync::{Arc, mpsc};
+use std::thread::JoinHandle;
+
+use anyhow::Result;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::priority;
+use super::sink::Sink;
+use super::symbols::{Description, SourceFrame, Symbolizer};
+use crate::job::objects::{Object, ObjectId};
+use crate::recording::{self, Content, Frame, Location, Source, SourceLine};
+
+/// Recursion can make new stacks for ever; past this many, old ones are written again when met.
+const MOST_FRAMES: usize = 400_000;
+
+type Query = (u32, Arc<Object>, u64);
+
+pub struct Places {
+    objects: FxHashSet<ObjectId>,
+    locations: FxHashMap<(Option<ObjectId>, u64), u32>,
+    script_lines: FxHashMap<(Option<String>, Option<String>, Option<u32>), u32>,
+    last_location: u32,
+    /// Keyed by the frame with an id of 0.
+    frames: FxHashMap<Frame, u32>,
+    last_frame: u32,
+    queries: Vec<Query>,
+    namer: Namer,
+}
+
+struct Namer {
+    queries: mpsc::Sender<Vec<Query>>,
+    answers: mpsc::Receiver<Source>,
+    thread: JoinHandle<()>,
+}
+
+impl Places {
+    pub fn new() -> Result<Self> {
+        let (queries, inbox) = mpsc::channel::<Vec<Query>>();
+        let (outbox, answers) = mpsc::channel();
+        let thread = std::thread::Builder::new()
+            .name("kpx-symbols".into())
+            .spawn(move || {
+                let mut symbolizer = Symbolizer::default();
+                for (location, object, address) in inbox.iter().flatten() {
+                    outbox
+                        .send(source(location, symbolizer.describe(&object, address)))
+                        .ok();
+                }
+            })?;
+        priority::set_idle(&thread, true);
+        Ok(Self {
+            objects: FxHashSet::default(),
+            locations: FxHashMap::default(),
+            script_lines: FxHashMap::default(),
+            last_location: 0,
+            frames: FxHashMap::default(),
+            last_frame: 0,
+            queries: Vec::new(),
+            namer: Namer {
+                queries,
+                answers,
+                thread,
+            },
+        })
+    }
+
+    /// `address` is the object's own; all code outside objects shares one location.
+    pub fn location(&mut self, code: Option<(&Arc<Object>, u64)>, sink: &mut Sink) -> u32 {
+        let key = code.map_or((None, 0), |(object, address)| (Some(object.id), address));
+        if let Some(&id) = self.locations.get(&key) {
+            return id;
+        }
+        if let Some((object, _)) = code.filter(|(object, _)| self.objects.insert(object.id)) {
+            let build_id = object.image.build_id().unwrap_or_default().to_vec();
+            sink.put(Content::Object(recording::Object {
+                id: object.id.0,
+                path: object.path.clone(),
+                build_id,
+            }));
+        }
+        let id = self.new_location(key.0.map_or(0, |object| object.0), key.1, sink);
+        self.locations.insert(key, id);
+        self.queries
+            .extend(code.map(|(object, address)| (id, object.clone(), address)));
+        id
+    }
+
+    pub fn script_location(&mut self, frame: SourceFrame, sink: &mut Sink) -> u32 {
+        let key = (frame.function.clone(), frame.file.clone(), frame.line);
+        if let Some(&id) = self.script_lines.get(&key) {
+            return id;
+        }
+        let location = self.new_location(0, 0, sink);
+        self.script_lines.insert(key, location);
+        sink.put(Content::Source(Source {
+            location,
+            lines: vec![source_line(frame)],
+            ..Source::default()
+        }));
+        location
+    }
+
+    fn new_location(&mut self, object: u32, address: u64, sink: &mut Sink) -> u32 {
+        self.last_location += 1;
+        sink.put(Content::Location(Location {
+            id: self.last_location,
+            object,
+            address,
+        }));
+        self.last_location
+    }
+
+    pub fn frame(&mut self, frame: Frame, sink: &mut Sink) -> u32 {
+        if self.frames.len() > MOST_FRAMES {
+            self.frames.clear();
+        }
+        *self.frames.entry(frame).or_insert_with(|| {
+            self.last_frame += 1;
+            sink.put(Content::Frame(Frame {
+                id: self.last_frame,
+                ..frame
+            }));
+            self.last_frame
+        })
+    }
+
+    /// Asks for the new locations' names, and records those that have come.
+    pub fn exchange(&mut self, sink: &mut Sink) {
+        if !self.queries.is_empty() {
+            self.namer
+                .queries
+                .send(std::mem::take(&mut self.queries))
+                .ok();
+        }
+        self.namer
+            .answers
+            .try_iter()
+            .for_each(|source| sink.put(Content::Source(source)));
+    }
+
+    /// Waits for the remaining names.
+    pub fn finish(mut self, sink: &mut Sink) {
+        self.exchange(sink);
+        priority::set_idle(&self.namer.thread, false);
+        drop(self.namer.queries);
+        self.namer
+            .answers
+            .iter()
+            .for_each(|source| sink.put(Content::Source(source)));
+    }
+}
+
+fn source_line(frame: SourceFrame) -> SourceLine {
+    SourceLine {
+        function: frame.function,
+        file: frame.file,
+        line: frame.line,
+    }
+}
+
+fn source(location: u32, description: Description) -> Source {
+    let loops = description.loops.into_iter().map(|found| recording::Loop {
+        start: found.start,
+        function: found.function,
+        file: found.file,
+        from_line: found.from_line,
+        to_line: found.to_line,
+    });
+    Source {
+        location,
+        function_start: description.function_start,
+        lines: description.frames.into_iter().map(source_line).collect(),
+        loops: loops.collect(),
+        declared_lines: description.declared_lines,
+    }
+}

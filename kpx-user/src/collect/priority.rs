@@ -1,0 +1,42 @@
+//! The scheduling of the tracer's own threads. Where the kernel refuses, the defaults serve.
+
+use std::os::unix::thread::JoinHandleExt;
+use std::thread::JoinHandle;
+
+const NICE: i32 = -10;
+/// The shortest slice that EEVDF allows. A shorter slice than the running task's wins the CPU.
+const SLICE_NS: u64 = 100_000;
+
+/// Lets the calling thread, and those that it starts, preempt a spinning rank as soon as they wake.
+/// A window that closes a tick late would cost a third of the budget.
+pub fn wake_promptly() {
+    let attributes = libc::sched_attr {
+        size: size_of::<libc::sched_attr>() as u32,
+        sched_policy: libc::SCHED_OTHER as u32,
+        sched_flags: 0,
+        sched_nice: NICE,
+        sched_priority: 0,
+        sched_runtime: SLICE_NS,
+        sched_deadline: 0,
+        sched_period: 0,
+    };
+    // SAFETY: the kernel only reads the structure, whose size it is told.
+    unsafe { libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0) };
+}
+
+/// An idle thread gets next to no time on a CPU that a rank wants.
+pub fn set_idle(thread: &JoinHandle<()>, idle: bool) {
+    let policy = if idle {
+        libc::SCHED_IDLE
+    } else {
+        libc::SCHED_OTHER
+    };
+    // SAFETY: the thread has not been joined, and zeroes are valid parameters for both policies.
+    unsafe {
+        libc::pthread_setschedparam(
+            thread.as_pthread_t() as libc::pthread_t,
+            policy,
+            &std::mem::zeroed(),
+        )
+    };
+}

@@ -1,0 +1,170 @@
+//! One trace from start to end: the loop that waits for events, time and signals.
+
+use std::future::poll_fn;
+use std::os::fd::{AsFd, OwnedFd};
+use std::task::Poll;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use nix::sys::signal::Signal;
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::time::{Instant, sleep_until};
+
+use super::collector::Collector;
+use crate::job::discovery::{self, Tree};
+use crate::job::launch::Launched;
+use crate::probes::governor::PERIOD_NS;
+use crate::probes::loader::Ring;
+
+const TICKS_PER_PERIOD: u64 = 4;
+const TICK_NS: u64 = PERIOD_NS / TICKS_PER_PERIOD;
+/// Records are written in the middle of a period, away from its window.
+const WRITING_TICK: u64 = TICKS_PER_PERIOD / 2;
+/// A process can fork between the look at /proc and being watched, so look until nothing is new.
+const MOST_LOOKS: usize = 4;
+
+/// Watches the processes that `-p` means.
+pub fn watch_job(collector: &mut Collector, pids: &[u32], only: bool) -> Result<()> {
+    let mut tree = Tree::read()?;
+    let roots = if only {
+        pids.to_vec()
+    } else {
+        tree.with_fellow_ranks(pids)
+    };
+    for _ in 0..MOST_LOOKS {
+        let mut found_more = false;
+        for pid in if only {
+            roots.clone()
+        } else {
+            tree.with_descendants(&roots)
+        } {
+            found_more |= collector.watch(pid, tree.parent(pid), roots.contains(&pid))?;
+        }
+        if !found_more || only {
+            break;
+        }
+        tree = Tree::read()?;
+    }
+    ensure!(
+        collector.has_work(),
+        "process {} exited during the attach; start it with `kpx-trace -- COMMAND` instead",
+        pids[0]
+    );
+    Ok(())
+}
+
+/// The signals that concern a trace. They are caught from the moment that this is made.
+pub struct Signals {
+    ending: [(Signal, tokio::signal::unix::Signal); 3],
+    child: tokio::signal::unix::Signal,
+    /// Caught so that a file-size limit is an error like a full disk, and not the tracer's death.
+    _file_too_large: tokio::signal::unix::Signal,
+}
+
+impl Signals {
+    pub fn catch() -> Result<Self> {
+        let catch = |which: Signal| signal(SignalKind::from_raw(which as i32));
+        let ending = [
+            (Signal::SIGINT, catch(Signal::SIGINT)?),
+            (Signal::SIGTERM, catch(Signal::SIGTERM)?),
+            (Signal::SIGHUP, catch(Signal::SIGHUP)?),
+        ];
+        Ok(Self {
+            ending,
+            child: catch(Signal::SIGCHLD)?,
+            _file_too_large: catch(Signal::SIGXFSZ)?,
+        })
+    }
+}
+
+/// Runs until the job or the time is over, or a signal says to stop.
+pub async fn run(
+    collector: &mut Collector,
+    signals: &mut Signals,
+    mut launched: Option<&mut Launched>,
+    duration: Option<Duration>,
+) -> Result<()> {
+    let rings: Vec<AsyncFd<OwnedFd>> = collector
+        .rings
+        .iter()
+        .map(register)
+        .collect::<Result<_>>()?;
+    let deadline = duration.and_then(|duration| Instant::now().checked_add(duration));
+    let mut tick = collector.unix_ns() / TICK_NS;
+    let (mut backlog, mut signalled) = (false, false);
+    loop {
+        let is_over = launched
+            .as_ref()
+            .map_or(!collector.has_work(), |launched| launched.has_ended());
+        if is_over
+            || collector.cannot_write()
+            || deadline.is_some_and(|deadline| Instant::now() >= deadline)
+        {
+            return Ok(());
+        }
+        let next_tick = Instant::now()
+            + Duration::from_nanos(((tick + 1) * TICK_NS).saturating_sub(collector.unix_ns()));
+        let ending = poll_fn(|context| {
+            let mut ready = signals.ending.iter_mut().filter_map(|(which, stream)| {
+                stream.poll_recv(context).is_ready().then_some(*which)
+            });
+            ready.next().map_or(Poll::Pending, Poll::Ready)
+        });
+        tokio::select! {
+            biased;
+            which = ending => match &launched {
+                // The command decides what a signal means. A second one ends the trace regardless.
+                Some(launched) if !std::mem::replace(&mut signalled, true) => forward(which, launched),
+                _ => return Ok(()),
+            },
+            _ = signals.child.recv() => if let Some(launched) = &mut launched {
+                launched.serve(|tid| discovery::process_of(tid).is_ok_and(|pid| collector.prepare(pid)));
+            },
+            () = filled(&rings) => {}
+            () = tokio::task::yield_now(), if backlog => {}
+            () = sleep_until(deadline.map_or(next_tick, |deadline| deadline.min(next_tick))) => {}
+        }
+        backlog = collector.catch_up();
+        let now = collector.unix_ns() / TICK_NS;
+        if now != tick {
+            collector.tick();
+            let writes_so_far =
+                |tick: u64| (tick + TICKS_PER_PERIOD - WRITING_TICK) / TICKS_PER_PERIOD;
+            if writes_so_far(now) != writes_so_far(tick) {
+                collector.cut();
+            }
+            tick = now;
+        }
+    }
+}
+
+/// A terminal sends Ctrl-C to the command as well.
+fn forward(signal: Signal, launched: &Launched) {
+    let stat = procfs::process::Process::myself().and_then(|process| process.stat());
+    let in_foreground = stat.is_ok_and(|stat| stat.tpgid == stat.pgrp);
+    if signal != Signal::SIGINT || !in_foreground {
+        launched.signal(signal);
+    }
+}
+
+fn register(ring: &Ring) -> Result<AsyncFd<OwnedFd>> {
+    let fd = ring.as_fd().try_clone_to_owned()?;
+    // SAFETY: the result owns the descriptor, so it stays open and the same.
+    Ok(unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) }?)
+}
+
+async fn filled(rings: &[AsyncFd<OwnedFd>]) {
+    poll_fn(|context| {
+        let mut any = Poll::Pending;
+        for ring in rings {
+            if let Poll::Ready(Ok(mut guard)) = ring.poll_read_ready(context) {
+                guard.clear_ready();
+                any = Poll::Ready(());
+            }
+        }
+        any
+    })
+    .await;
+}

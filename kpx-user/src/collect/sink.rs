@@ -1,0 +1,158 @@
+//! Where records go: into the file and the analysis, on a thread of their own, so that a slow disk
+//! never delays the governor.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, mpsc};
+use std::thread::JoinHandle;
+
+use anyhow::{Context, Result};
+
+use crate::analysis::Analysis;
+use crate::recording::{Calls, Content, Header, Progress, Writer};
+
+/// About 30 MiB of single calls may wait for the disk.
+const MOST_QUEUED_CALLS: u64 = 400_000;
+
+#[derive(Default)]
+struct Shared {
+    written_bytes: AtomicU64,
+    queued_calls: AtomicU64,
+    failed: AtomicBool,
+}
+
+struct CountedFile(File, Arc<Shared>);
+
+impl Write for CountedFile {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let written = self.0.write(bytes)?;
+        self.1.written_bytes.fetch_add(written as u64, Relaxed);
+        Ok(written)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.flush()
+    }
+}
+
+pub struct Sink {
+    batch: Vec<Content>,
+    sender: mpsc::Sender<Vec<Content>>,
+    /// Until there is a file.
+    batches: Option<mpsc::Receiver<Vec<Content>>>,
+    thread: Option<JoinHandle<(Analysis, Result<()>)>>,
+    shared: Arc<Shared>,
+    max_bytes: u64,
+    calls_until_ns: Option<u64>,
+}
+
+impl Sink {
+    pub fn new(max_bytes: u64) -> Self {
+        let (sender, batches) = mpsc::channel();
+        Self {
+            batch: Vec::new(),
+            sender,
+            batches: Some(batches),
+            thread: None,
+            shared: Arc::default(),
+            max_bytes,
+            calls_until_ns: None,
+        }
+    }
+
+    /// Starts the file with `header`, ahead of the records that were put while the probes were placed.
+    pub fn open(&mut self, file: File, header: Header) -> Result<()> {
+        self.batch.insert(0, Content::Header(header));
+        let (batches, target) = (
+            self.batches
+                .take()
+                .context("the recording is open already")?,
+            CountedFile(file, self.shared.clone()),
+        );
+        self.thread = Some(
+            std::thread::Builder::new()
+                .name("kpx-writer".into())
+                .spawn(move || write_all(&batches, target))?,
+        );
+        Ok(())
+    }
+
+    pub fn put(&mut self, record: Content) {
+        self.batch.push(record);
+    }
+
+    pub fn put_calls(&mut self, calls: Calls) {
+        let is_full = self.shared.written_bytes.load(Relaxed) >= self.max_bytes
+            || self.shared.queued_calls.load(Relaxed) > MOST_QUEUED_CALLS;
+        if is_full || self.calls_until_ns.is_some() {
+            self.calls_until_ns = Some(self.calls_until_ns.unwrap_or(u64::MAX).min(calls.start_ns));
+            return;
+        }
+        let queued = self
+            .shared
+            .queued_calls
+            .fetch_add(calls.call.len() as u64, Relaxed);
+        self.batch.push(Content::Calls(calls));
+        if queued > MOST_QUEUED_CALLS / 32 {
+            self.send();
+        }
+    }
+
+    /// Has everything so far written out.
+    pub fn flush(&mut self, progress: Progress) {
+        self.put(Content::Progress(Progress {
+            calls_until_ns: self.calls_until_ns,
+            ..progress
+        }));
+        self.send();
+    }
+
+    fn send(&mut self) {
+        // If the thread has died, `finish` says so.
+        self.sender.send(std::mem::take(&mut self.batch)).ok();
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.shared.failed.load(Relaxed)
+    }
+
+    /// The analysis has had every record, even if writing failed.
+    pub fn finish(self) -> Result<(Analysis, Result<()>)> {
+        drop(self.sender);
+        self.thread
+            .and_then(|thread| thread.join().ok())
+            .context("the writing thread failed")
+    }
+}
+
+fn write_all(
+    batches: &mpsc::Receiver<Vec<Content>>,
+    target: CountedFile,
+) -> (Analysis, Result<()>) {
+    let shared = target.1.clone();
+    let mut analysis = Analysis::default();
+    let mut writer = Writer::new(Box::new(target));
+    for record in batches.iter().flatten() {
+        match &record {
+            Content::Calls(calls) => drop(
+                shared
+                    .queued_calls
+                    .fetch_sub(calls.call.len() as u64, Relaxed),
+            ),
+            summary => analysis.take(summary.clone()),
+        }
+        if let Ok(open) = &mut writer {
+            let ends_chunk = matches!(record, Content::Progress(_));
+            let written = open
+                .write(record, super::event::monotonic_ns())
+                .and_then(|()| if ends_chunk { open.flush() } else { Ok(()) });
+            if let Err(error) = written {
+                // Dropping it would try to append a footer to the torn chunk.
+                std::mem::forget(std::mem::replace(&mut writer, Err(error)));
+            }
+        }
+        shared.failed.store(writer.is_err(), Relaxed);
+    }
+    (analysis, writer.and_then(Writer::finish))
+}

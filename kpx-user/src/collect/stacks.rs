@@ -1,0 +1,294 @@
+//! Reads a process's stacks: where a call came from, and whether a sample is inside MPI.
+
+use std::sync::Arc;
+
+use kpx_common::events::Enter;
+use kpx_common::python::Position;
+use rustc_hash::FxHashMap;
+
+use super::callee::callee_name;
+use super::places::Places;
+use super::sink::Sink;
+use super::unwind::{Snapshot, Unwinder};
+use crate::job::address_space::AddressSpace;
+use crate::job::objects::ObjectId;
+use crate::recording::Frame;
+use crate::runtimes::calls::{self, CALLS, CallId, FunctionId};
+use crate::runtimes::library::{Library, Role};
+use crate::runtimes::python::Python;
+
+/// Follows the table's calls in a recording's list of names.
+pub const UNNAMED_CALL: &str = "MPI (unnamed call)";
+
+/// What all processes share.
+pub struct Tools {
+    pub places: Places,
+    pub sink: Sink,
+    pub unwinder: Unwinder,
+    pub frames: Vec<u64>,
+}
+
+/// What is known of one instruction.
+#[derive(Clone, Copy)]
+struct Place {
+    role: Role,
+    /// The probed function that it is in.
+    function: Option<FunctionId>,
+    /// Given only when needed, as MPI's insides are never recorded.
+    location: Option<u32>,
+    /// What the call that ends here calls.
+    callee: Option<Callee>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Callee {
+    Call(CallId),
+    /// A function too trivial to probe, such as `MPI_Wtime`, whose time is the program's.
+    Trivial,
+    Unknown,
+}
+
+/// The MPI call that a stack is in.
+#[derive(Clone, Copy)]
+pub struct InMpi {
+    /// `None` if the stack does not tell which.
+    pub call: Option<CallId>,
+    /// The function, if the stack goes no deeper than its own frame.
+    pub leaf: Option<FunctionId>,
+    /// The innermost frame that is the program's.
+    caller: usize,
+}
+
+/// A process's code.
+#[derive(Default)]
+pub struct Code {
+    pub pid: u32,
+    pub space: AddressSpace,
+    pub roles: FxHashMap<ObjectId, Role>,
+    pub library: Option<Arc<Library>>,
+    pub python: Option<Python>,
+    places: FxHashMap<u64, Place>,
+    script_locations: FxHashMap<Position, u32>,
+}
+
+impl Code {
+    pub fn new(pid: u32) -> Self {
+        Self {
+            pid,
+            ..Self::default()
+        }
+    }
+
+    /// For when the mappings have changed.
+    pub fn forget_addresses(&mut self) {
+        self.places.clear();
+    }
+
+    fn place(&mut self, address: u64) -> &mut Place {
+        self.places.entry(address).or_insert_with(|| {
+            let loaded = self.space.locate(address);
+            let mut role = loaded
+                .and_then(|loaded| self.roles.get(&loaded.object.id))
+                .copied()
+                .unwrap_or(Role::Program);
+            let mut function = None;
+            if let Some((loaded, library)) = loaded
+                .zip(self.library.as_ref())
+                .filter(|(loaded, library)| loaded.object.id == library.object.id)
+            {
+                let start = loaded
+                    .object
+                    .image
+                    .function_at(address.wrapping_sub(loaded.bias))
+                    .map(|range| range.start);
+                function = library
+                    .functions
+                    .iter()
+                    .find(|(_, address)| Some(*address) == start)
+                    .map(|&(function, _)| function);
+                // Where MPI is linked into the program, only its entry points are known to be MPI.
+                if function.is_none()
+                    && self
+                        .space
+                        .executable()
+                        .is_some_and(|program| program.object.id == library.object.id)
+                {
+                    role = Role::Program;
+                }
+            }
+            Place {
+                role,
+                function,
+                location: None,
+                callee: None,
+            }
+        })
+    }
+
+    fn location(&mut self, address: u64, tools: &mut Tools) -> u32 {
+        if let Some(location) = self.place(address).location {
+            return location;
+        }
+        let code = self
+            .space
+            .locate(address)
+            .map(|loaded| (&loaded.object, address.wrapping_sub(loaded.bias)));
+        let location = tools.places.location(code, &mut tools.sink);
+        self.place(address).location = Some(location);
+        location
+    }
+
+    fn script_location(&mut self, position: Position, tools: &mut Tools) -> Option<u32> {
+        if position.code == 0 {
+            return None;
+        }
+        if let Some(&location) = self.script_locations.get(&position) {
+            return Some(location);
+        }
+        let frame = self.python.as_ref()?.source(self.pid as i32, position)?;
+        let location = tools.places.script_location(frame, &mut tools.sink);
+        self.script_locations.insert(position, location);
+        Some(location)
+    }
+
+    /// The place in the program that made a call; `None` if MPI made it for its own ends.
+    /// `stack` is there if the caller is a binding.
+    pub fn call_site(&mut self, enter: &Enter, stack: &[u8], tools: &mut Tools) -> Option<u32> {
+        let mut caller = enter.return_address.wrapping_sub(1);
+        let place = *self.place(caller);
+        match (place.role, place.location) {
+            (Role::Program, Some(location)) => return Some(location),
+            (Role::Program, None) => {}
+            (Role::Core | Role::Component, _) => return None,
+            (Role::Binding, _) => {
+                if let Some(location) = self.script_location(enter.python, tools) {
+                    return Some(location);
+                }
+                let sp = enter.stack_pointer + if cfg!(target_arch = "x86_64") { 8 } else { 0 };
+                let snapshot = Snapshot {
+                    ip: enter.return_address,
+                    sp,
+                    bp: enter.frame_pointer,
+                    stack,
+                    hijacked: None,
+                };
+                tools
+                    .unwinder
+                    .unwind(&self.space, &snapshot, &mut tools.frames);
+                caller = tools
+                    .frames
+                    .iter()
+                    .copied()
+                    .find(|&frame| self.place(frame).role != Role::Binding)
+                    .unwrap_or(caller);
+            }
+        }
+        Some(self.location(caller, tools))
+    }
+
+    /// Goes by the outermost frame of MPI, since the library calls libc, itself and the program.
+    pub fn mpi_call(&mut self, frames: &[u64]) -> Option<InMpi> {
+        let outermost = frames
+            .iter()
+            .rposition(|&frame| matches!(self.place(frame).role, Role::Core | Role::Component))?;
+        let bindings = frames[outermost + 1..]
+            .iter()
+            .take_while(|&&frame| self.place(frame).role == Role::Binding)
+            .count();
+        let own = self.place(frames[outermost]).function;
+        let mut found = InMpi {
+            call: own.and_then(FunctionId::call_id),
+            leaf: own.filter(|_| outermost == 0),
+            caller: outermost + 1 + bindings,
+        };
+        if own.is_some() {
+            return Some(found);
+        }
+        // An entry point that left by a tail jump has no frame, but its caller's code names it.
+        match frames
+            .get(outermost + 1)
+            .map_or(Callee::Unknown, |&caller| self.callee(caller))
+        {
+            Callee::Call(call) => found.call = Some(call),
+            Callee::Trivial => return None,
+            Callee::Unknown => {
+                found.call = frames[..outermost]
+                    .iter()
+                    .rev()
+                    .find_map(|&frame| self.place(frame).function?.call_id());
+                if found.call.is_none()
+                    && frames
+                        .get(outermost + 1)
+                        .is_some_and(|&caller| self.is_system(caller))
+                {
+                    return None;
+                }
+            }
+        }
+        Some(found)
+    }
+
+    fn callee(&mut self, caller: u64) -> Callee {
+        if let Some(callee) = self.place(caller).callee {
+            return callee;
+        }
+        let name = self.space.locate(caller).and_then(|loaded| {
+            callee_name(&loaded.object.image, caller.wrapping_sub(loaded.bias) + 1)
+        });
+        let callee = match name.map(|name| (CallId::of_symbol(name), calls::stem(name))) {
+            Some((Some(call), _)) => Callee::Call(call),
+            Some((None, Some(_))) => Callee::Trivial,
+            _ => Callee::Unknown,
+        };
+        self.place(caller).callee = Some(callee);
+        callee
+    }
+
+    /// libc and the loader run MPI's code for its own threads, constructors and memory hooks.
+    fn is_system(&self, address: u64) -> bool {
+        let named = |name: &str| {
+            ["libc.", "libc-", "libpthread", "ld-"]
+                .iter()
+                .any(|prefix| name.starts_with(prefix))
+        };
+        self.space
+            .locate(address)
+            .is_some_and(|loaded| named(loaded.object.name()))
+    }
+
+    /// Records a stack, with MPI's insides folded into the call, and returns its leaf.
+    pub fn record_stack(
+        &mut self,
+        frames: &[u64],
+        complete: bool,
+        mpi: Option<InMpi>,
+        python: Position,
+        tools: &mut Tools,
+    ) -> u32 {
+        let mut caller = 0;
+        let mut push = |location, call, tools: &mut Tools| {
+            let frame = Frame {
+                id: 0,
+                caller,
+                location,
+                call,
+                cut_short: caller == 0 && !complete,
+            };
+            caller = tools.places.frame(frame, &mut tools.sink);
+        };
+        for &address in frames[mpi.map_or(0, |mpi| mpi.caller)..].iter().rev() {
+            push(self.location(address, tools), 0, tools);
+        }
+        if let Some(mpi) = mpi {
+            if let Some(location) = self.script_location(python, tools) {
+                push(location, 0, tools);
+            }
+            push(
+                0,
+                mpi.call.map_or(CALLS.len() as u32 + 1, CallId::number),
+                tools,
+            );
+        }
+        caller
+    }
+}

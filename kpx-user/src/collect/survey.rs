@@ -1,0 +1,209 @@
+//! Reads what a process has loaded, and works out what that means for its probes.
+
+use std::sync::Arc;
+
+use kpx_common::settings::AddressRange;
+use rustc_hash::FxHashMap;
+
+use super::mpi::Constants;
+use super::process::Process;
+use crate::job::address_space::AddressSpace;
+use crate::job::identity::Identity;
+use crate::job::objects::{Object, ObjectId, Objects};
+use crate::probes::placer::LOADER_HOOK;
+use crate::recording::ReturnProbes;
+use crate::runtimes::library::{self, Library, Role};
+use crate::runtimes::python;
+use crate::runtimes::screening::{self, Hazard, Reach};
+
+const SECCOMP_FILTER: u32 = 2;
+
+/// Remembers what it has learnt of each file, since ranks load the same ones.
+#[derive(Default)]
+pub struct Surveyor {
+    objects: Objects,
+    roles: FxHashMap<ObjectId, Role>,
+    hazards: FxHashMap<ObjectId, Vec<Hazard>>,
+    libraries: FxHashMap<ObjectId, Arc<Library>>,
+    never_return_probes: bool,
+}
+
+impl Surveyor {
+    pub fn new(never_return_probes: bool) -> Self {
+        Self {
+            never_return_probes,
+            ..Self::default()
+        }
+    }
+
+    /// Returns whether the process needs other probes or settings than before.
+    pub fn survey(&mut self, process: &mut Process) -> bool {
+        let pid = process.record.pid;
+        // A process that is exiting has no mappings, and its last events still need the old ones.
+        let Some(space) = AddressSpace::read(pid as i32, &mut self.objects)
+            .ok()
+            .filter(|space| !space.loaded().is_empty())
+        else {
+            return false;
+        };
+        let needs = |process: &Process| {
+            let target = &process.target;
+            (
+                target.loader.is_some(),
+                target.library.is_some(),
+                target.hazards.len(),
+                bytemuck::bytes_of(&*target.settings).to_vec(),
+            )
+        };
+        let before = needs(process);
+        let code = &mut process.books.code;
+        code.roles = space
+            .loaded()
+            .iter()
+            .map(|loaded| (loaded.object.id, self.role(&loaded.object)))
+            .collect();
+        code.space = space;
+        code.forget_addresses();
+        let mut objects = code.space.loaded().iter().map(|loaded| &loaded.object);
+        process.target.loader = objects
+            .find(|object| {
+                object.name().starts_with("ld") && object.image.symbol(LOADER_HOOK).is_some()
+            })
+            .cloned();
+        if process.target.library.is_none() && !process.forked_from_rank {
+            self.find_mpi(process);
+        }
+        if process.target.library.is_some() {
+            find_bindings(process);
+            self.screen(process);
+        }
+        needs(process) != before
+    }
+
+    fn role(&mut self, object: &Object) -> Role {
+        *self
+            .roles
+            .entry(object.id)
+            .or_insert_with(|| library::role(object))
+    }
+
+    fn find_mpi(&mut self, process: &mut Process) {
+        let code = &mut process.books.code;
+        let cores = code
+            .space
+            .loaded()
+            .iter()
+            .filter(|loaded| code.roles[&loaded.object.id] == Role::Core);
+        // A wrapper that finds the real functions with dlsym can look like an MPI of its own.
+        let Some(loaded) =
+            cores.max_by_key(|loaded| loaded.object.image.symbol("PMPI_Init").is_some())
+        else {
+            return;
+        };
+        let library = self
+            .libraries
+            .entry(loaded.object.id)
+            .or_insert_with(|| Arc::new(Library::read(loaded.object.clone())))
+            .clone();
+        let settings = &mut process.target.settings;
+        settings.layout = library.layout.rebased(loaded.bias);
+        if let Some(abi) = library.abi {
+            (settings.handle_bytes, settings.status_bytes) = (abi.handle_bytes, abi.status_bytes);
+            let [comm_world, request_null] = [abi.comm_world, abi.request_null]
+                .map(|handle| library::predefined(handle, &code.space));
+            process.books.calls.constants = Constants {
+                comm_world,
+                request_null,
+            };
+        }
+        let identity = Identity::of(process.record.pid);
+        (process.record.world_rank, process.record.job) = (identity.world_rank, identity.job);
+        process.record.mpi = Some(library.name.clone());
+        process.target.local_ranks = identity.local_ranks.unwrap_or(0) as usize;
+        process.target.library = Some(library.clone());
+        code.library = Some(library);
+    }
+
+    fn screen(&mut self, process: &mut Process) {
+        let mut found = Vec::new();
+        if self.never_return_probes {
+            found.push(Hazard::everywhere("--return-probes never"));
+        }
+        let status = procfs::process::Process::new(process.record.pid as i32)
+            .and_then(|process| process.status());
+        if status.is_ok_and(|status| status.seccomp == Some(SECCOMP_FILTER)) {
+            found.push(Hazard::everywhere("it has a seccomp filter"));
+        }
+        let code = &process.books.code;
+        for loaded in code.space.loaded() {
+            let (object, role) = (&loaded.object, code.roles[&loaded.object.id]);
+            found.extend_from_slice(
+                self.hazards
+                    .entry(object.id)
+                    .or_insert_with(|| screening::screen(object, role)),
+            );
+        }
+        note_hazards(process, found);
+    }
+}
+
+/// A hazard is never withdrawn: a callback can outlive the library that made it.
+pub fn note_hazards(process: &mut Process, found: Vec<Hazard>) {
+    let hazards = &mut process.target.hazards;
+    for hazard in found {
+        if hazards.iter().all(|known| known.reach != hazard.reach) {
+            hazards.push(hazard);
+        }
+    }
+    let widest = hazards.iter().min_by_key(|hazard| hazard.reach);
+    process.record.hazard = widest
+        .map(|hazard| hazard.reason.clone())
+        .unwrap_or_default();
+    process
+        .record
+        .set_return_probes(match widest.map(|hazard| hazard.reach) {
+            None => ReturnProbes::All,
+            Some(Reach::Everything) => ReturnProbes::None,
+            Some(_) => ReturnProbes::Some,
+        });
+}
+
+fn find_bindings(process: &mut Process) {
+    let (code, settings) = (&mut process.books.code, &mut process.target.settings);
+    let core = code.library.as_ref().map(|library| library.object.id);
+    let executable = code.space.executable().map(|loaded| loaded.object.id);
+    for (id, role) in &mut code.roles {
+        if *role == Role::Core && Some(*id) != core {
+            *role = Role::Binding;
+        }
+        // A program that wraps an MPI function itself is still the program.
+        if *role == Role::Binding && Some(*id) == executable {
+            *role = Role::Program;
+        }
+    }
+    let bindings = code
+        .space
+        .loaded()
+        .iter()
+        .filter(|loaded| code.roles[&loaded.object.id] == Role::Binding);
+    for (range, loaded) in settings.bindings.iter_mut().zip(bindings.clone()) {
+        *range = AddressRange {
+            start: loaded.code.start,
+            length: loaded.code.end - loaded.code.start,
+        };
+    }
+    if code.python.is_none()
+        && bindings.clone().any(|loaded| {
+            loaded
+                .object
+                .image
+                .symbol(library::PYTHON_BINDING)
+                .is_some()
+        })
+    {
+        code.python = python::find(code.pid as i32, &code.space);
+    }
+    if let Some(python) = &code.python {
+        settings.python = python.interpreter();
+    }
+}

@@ -1,0 +1,163 @@
+//! Starts a command, and holds its processes at exec and at library loads until their probes are in
+//! place. The hold is a ptrace stop, which the kernel lifts if the tracer dies, and which a parent
+//! cannot mistake for job control. A process is let go for good once it is a rank.
+
+use std::ffi::OsString;
+use std::io::{self, PipeWriter, Read, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Command, ExitStatus};
+use std::thread::JoinHandle;
+
+use anyhow::{Context, Result, anyhow};
+use kpx_common::events::HOLD_SIGNAL;
+use nix::sys::ptrace::{self, Options};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::{Pid, setgid, setgroups, setuid};
+
+use super::caller::Caller;
+
+/// A child that has forked, and waits to be told to exec.
+pub struct Pending {
+    pid: Pid,
+    program: OsString,
+    go: PipeWriter,
+    spawner: JoinHandle<io::Result<()>>,
+}
+
+impl Pending {
+    /// To be called before the tracer opens files or changes its limits, priority or signals.
+    pub fn fork(words: &[OsString]) -> Result<Self> {
+        let (program, arguments) = words.split_first().context("no command to run")?;
+        let mut command = Command::new(program);
+        command.args(arguments);
+        let caller = Caller::find();
+        if let Some(user) = caller.as_ref().and_then(|caller| caller.account.as_ref()) {
+            command
+                .env("HOME", &user.dir)
+                .env("USER", &user.name)
+                .env("LOGNAME", &user.name);
+        }
+        let ((mut pid_reader, mut pid_writer), (mut go_reader, go)) = (io::pipe()?, io::pipe()?);
+        let inherited_go = go.as_raw_fd();
+        let wait_for_go = move || {
+            nix::unistd::close(inherited_go)?;
+            pid_writer.write_all(&std::process::id().to_ne_bytes())?;
+            if let Err(_tracer_gone) = go_reader.read_exact(&mut [0]) {
+                // SAFETY: ends the forked child without running the tracer's exit handlers.
+                unsafe { libc::_exit(1) }
+            }
+            if let Some(caller) = &caller {
+                setgroups(&caller.groups)?;
+                setgid(caller.gid)?;
+                setuid(caller.uid)?;
+            }
+            Ok(())
+        };
+        // SAFETY: the closure makes system calls only, and neither allocates nor locks.
+        unsafe { command.pre_exec(wait_for_go) };
+        // `spawn` returns only after the exec, so it gets a thread. `Launched` reaps the child.
+        let spawner = std::thread::spawn(move || command.spawn().map(drop));
+        let mut pid = [0; 4];
+        pid_reader
+            .read_exact(&mut pid)
+            .context("cannot fork; check the limit on processes")?;
+        Ok(Self {
+            pid: Pid::from_raw(i32::from_ne_bytes(pid)),
+            program: program.clone(),
+            go,
+            spawner,
+        })
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.pid.as_raw() as u32
+    }
+
+    pub fn exec(mut self) -> Result<Launched> {
+        let follow = Options::PTRACE_O_TRACEFORK
+            | Options::PTRACE_O_TRACEVFORK
+            | Options::PTRACE_O_TRACECLONE
+            | Options::PTRACE_O_TRACEEXEC;
+        ptrace::seize(self.pid, follow).context(
+            "cannot hold the command with ptrace; start it yourself, and attach with -p",
+        )?;
+        self.go.write_all(&[1])?;
+        let spawned = self
+            .spawner
+            .join()
+            .map_err(|_| anyhow!("the launching thread failed"))?;
+        spawned.with_context(|| {
+            format!(
+                "cannot run {}; check its name, or give its full path",
+                self.program.display()
+            )
+        })?;
+        Ok(Launched {
+            pid: self.pid,
+            status: None,
+        })
+    }
+}
+
+pub struct Launched {
+    pid: Pid,
+    status: Option<ExitStatus>,
+}
+
+impl Launched {
+    pub fn has_ended(&self) -> bool {
+        self.status.is_some()
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        if !self.has_ended() {
+            kill(self.pid, signal).ok();
+        }
+    }
+
+    /// Deals with every stop that is due. `prepare` is given a held thread, places its process's
+    /// probes, and says whether to go on holding it.
+    pub fn serve(&mut self, mut prepare: impl FnMut(u32) -> bool) {
+        while self.serve_one(libc::WNOHANG, &mut prepare) {}
+    }
+
+    /// Lets every process go, and returns the command's status as a shell would give it.
+    pub fn wait(mut self) -> u8 {
+        while !self.has_ended() && self.serve_one(0, &mut |_| false) {}
+        self.status
+            .and_then(|status| status.code().or(status.signal().map(|signal| 128 + signal)))
+            .unwrap_or(1) as u8
+    }
+
+    /// Goes through libc, since nix cannot name real-time signals.
+    fn serve_one(&mut self, flags: i32, prepare: &mut impl FnMut(u32) -> bool) -> bool {
+        let mut status = 0;
+        // SAFETY: `status` is a valid place for the result.
+        let tid = unsafe { libc::waitpid(-1, &raw mut status, flags | libc::__WALL) };
+        if tid <= 0 {
+            return tid < 0 && io::Error::last_os_error().kind() == io::ErrorKind::Interrupted;
+        }
+        if !libc::WIFSTOPPED(status) {
+            if tid == self.pid.as_raw() {
+                self.status = Some(ExitStatus::from_raw(status));
+            }
+            return true;
+        }
+        let (signal, event) = (libc::WSTOPSIG(status), status >> 16);
+        let is_hold = signal == HOLD_SIGNAL as i32
+            && ptrace::getsiginfo(Pid::from_raw(tid))
+                .is_ok_and(|info| info.si_code == libc::SI_KERNEL);
+        let deliver = if event == 0 && !is_hold { signal } else { 0 };
+        let request = match prepare(tid as u32) {
+            false => libc::PTRACE_DETACH,
+            true if event == libc::PTRACE_EVENT_STOP && signal != libc::SIGTRAP => {
+                libc::PTRACE_LISTEN
+            }
+            true => libc::PTRACE_CONT,
+        };
+        // SAFETY: these requests take no pointer. They fail only if the thread was killed meanwhile.
+        unsafe { libc::ptrace(request, tid, 0usize, deliver as usize) };
+        true
+    }
+}

@@ -1,0 +1,209 @@
+//! Measures what the probes cost on this host, by probing and sampling the tracer itself.
+
+use std::fs::File;
+use std::os::fd::OwnedFd;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use aya::programs::perf_event::PerfEventScope;
+use bytemuck::Zeroable;
+use kpx_common::capture::{Cookie, role};
+use kpx_common::events::{Header, kind};
+use kpx_common::settings::ProcessSettings;
+
+use super::links::{attach_returning, close_in_background};
+use super::loader::{Probes, Ring, TOO_OLD};
+use crate::runtimes::calls::FunctionId;
+
+const BATCHES: usize = 9;
+const CALLS_PER_BATCH: u32 = 40;
+const TRIAL_PERIOD_NS: u64 = 250_000;
+const TRIAL_SAMPLES: u32 = 24;
+/// A step of the clock this long means that something interrupted the loop.
+const INTERRUPTION: Duration = Duration::from_nanos(700);
+/// A scheduler probe has no trap, and does about a tenth of a probed call's work.
+const CALL_TO_SWITCH: u64 = 10;
+const LINK: u16 = 1;
+
+/// A probed call's cost, split at the timestamps that the probes take.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct CallCost {
+    pub inside_ns: u32,
+    pub outside_ns: u32,
+}
+
+impl CallCost {
+    pub fn total_ns(self) -> u64 {
+        u64::from(self.inside_ns) + u64::from(self.outside_ns)
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Costs {
+    /// Entry and return, on an instruction that the kernel emulates.
+    pub call: CallCost,
+    /// One such probe alone.
+    pub entry_ns: u32,
+    /// What single-stepping an instruction adds.
+    pub step_ns: u32,
+    pub sample_ns: u64,
+    pub switch_ns: u64,
+}
+
+#[cfg(target_arch = "x86_64")]
+macro_rules! subject {
+    ($name:ident, emulated) => {
+        subject!($name, "push rbx; pop rbx; ret");
+    };
+    ($name:ident, stepped) => {
+        subject!($name, "xor eax, eax; ret");
+    };
+    ($name:ident, $code:literal) => {
+        // SAFETY: the code keeps the calling convention, and touches only its own stack slot.
+        #[unsafe(naked)]
+        extern "C" fn $name() {
+            std::arch::naked_asm!($code)
+        }
+    };
+}
+
+#[cfg(target_arch = "aarch64")]
+macro_rules! subject {
+    ($name:ident, $kind:ident) => {
+        // SAFETY: the code changes only a scratch register.
+        #[unsafe(naked)]
+        extern "C" fn $name() {
+            std::arch::naked_asm!("mov x9, x9; ret")
+        }
+    };
+}
+
+subject!(emulated_call, emulated);
+subject!(stepped_call, stepped);
+subject!(lone_entry, emulated);
+
+/// Also finds out whether session links work: only linking tells.
+pub fn measure(probes: &mut Probes, rings: &mut [Ring]) -> Result<Costs> {
+    let pid = std::process::id();
+    let send = FunctionId::of_mpi()
+        .find(|function| function.symbol().as_deref() == Some("MPI_Send"))
+        .context("no MPI_Send")?;
+    let links = link_subjects(probes, send).context(TOO_OLD)?;
+    let mut settings = ProcessSettings::zeroed();
+    settings.gates[send.index()] = LINK;
+    probes.watch(pid)?;
+    probes.configure(pid, &settings);
+
+    let call_ns = time_calls(emulated_call);
+    let inside_ns = median(drain_durations(rings)).min(call_ns);
+    ensure!(
+        inside_ns > 0,
+        "the probes loaded but do not fire; run kpx-trace on the host, outside any sandbox"
+    );
+    let step_ns = time_calls(stepped_call).saturating_sub(call_ns);
+    let entry_ns = time_calls(lone_entry);
+    let sample_ns = time_samples(probes)?;
+
+    probes.forget(pid);
+    drain_durations(rings);
+    for link in links {
+        close_in_background(link);
+    }
+    let call = CallCost {
+        inside_ns,
+        outside_ns: call_ns - inside_ns,
+    };
+    Ok(Costs {
+        call,
+        entry_ns,
+        step_ns,
+        sample_ns: sample_ns.into(),
+        switch_ns: call.total_ns() / CALL_TO_SWITCH,
+    })
+}
+
+fn link_subjects(probes: &mut Probes, function: FunctionId) -> Result<Vec<OwnedFd>> {
+    let file = File::open("/proc/self/exe")?;
+    let maps = procfs::process::Process::myself()?.maps()?;
+    let probe = |subject: extern "C" fn()| {
+        let address = subject as usize as u64;
+        let map = maps
+            .iter()
+            .find(|map| (map.address.0..map.address.1).contains(&address))
+            .context("the tracer's code is not mapped")?;
+        let cookie = Cookie {
+            function: function.0,
+            link: LINK,
+            stack_depth: 0,
+            role: role::LONE_ENTRY,
+        };
+        anyhow::Ok((address - map.address.0 + map.offset, cookie))
+    };
+    let (pid, returning) = (
+        Some(std::process::id()),
+        [probe(emulated_call)?, probe(stepped_call)?],
+    );
+    let mut links = attach_returning(probes, &file, &returning, pid).or_else(|_| {
+        probes.session = None;
+        attach_returning(probes, &file, &returning, pid)
+    })?;
+    links.push(
+        probes
+            .single
+            .link(&file, &[probe(lone_entry)?], pid, false)?,
+    );
+    Ok(links)
+}
+
+fn time_calls(subject: extern "C" fn()) -> u32 {
+    let batch = |_| {
+        let start = Instant::now();
+        (0..CALLS_PER_BATCH).for_each(|_| std::hint::black_box(subject)());
+        start.elapsed().as_nanos() as u32 / CALLS_PER_BATCH
+    };
+    median((0..BATCHES).map(batch).collect())
+}
+
+fn time_samples(probes: &mut Probes) -> Result<u32> {
+    probes.start_timers(
+        std::iter::once(PerfEventScope::CallingProcess { cpu: None }),
+        TRIAL_PERIOD_NS,
+    )?;
+    let mut last = Instant::now();
+    let end = last + Duration::from_nanos(TRIAL_PERIOD_NS) * TRIAL_SAMPLES;
+    let mut steps = Vec::new();
+    while last < end {
+        let now = Instant::now();
+        if now - last > INTERRUPTION {
+            steps.push((now - last).as_nanos() as u32);
+        }
+        last = now;
+    }
+    probes.stop_sampling()?;
+    // Other interruptions are mostly shorter, so keep as many of the longest as there were samples.
+    steps.sort_unstable();
+    Ok(median(steps.split_off(
+        steps.len().saturating_sub(TRIAL_SAMPLES as usize),
+    )))
+}
+
+/// Empties the rings, and returns the time from each entry to its exit.
+fn drain_durations(rings: &mut [Ring]) -> Vec<u32> {
+    let (mut durations, mut entered) = (Vec::new(), 0);
+    for ring in rings {
+        while let Some(event) = ring.next() {
+            let header: Header = bytemuck::pod_read_unaligned(&event[..size_of::<Header>()]);
+            match header.kind {
+                kind::ENTER => entered = header.time_ns,
+                kind::EXIT => durations.push(header.time_ns.saturating_sub(entered) as u32),
+                _ => {}
+            }
+        }
+    }
+    durations
+}
+
+fn median(mut values: Vec<u32>) -> u32 {
+    values.sort_unstable();
+    values.get(values.len() / 2).copied().unwrap_or(0)
+}

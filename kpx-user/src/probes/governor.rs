@@ -1,0 +1,342 @@
+//! Holds the overhead budget. It does no I/O: costs and times go in, and what to shed comes out.
+//!
+//! Time is cut into wall-clock seconds, which all hosts share. Each second has an allowance, and
+//! starts with every probe in place. When the allowance is spent, the hot functions lose their
+//! probes until the next second. So a busy program is seen through a short window each second, and
+//! one that has calmed down simply never closes its window.
+//!
+//! ```text
+//! calm           hot                                calm
+//! |=========|====##....|..........|#.........|#.........|==========|
+//!               spent    skipped    window     window
+//! ```
+//! Spending late in a second skips the next window, or two seconds could hold three allowances.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Result, bail};
+
+use super::calibration::Costs;
+use crate::runtimes::calls::{FunctionId, Group};
+
+pub const PERIOD_NS: u64 = 1_000_000_000;
+/// The share of the budget that is planned for. The rest covers the delay in closing a window, and
+/// the caches that a probe leaves cold, which calibration cannot see.
+const PLANNED: f64 = 0.7;
+/// Shares of the allowance: what the functions that keep their probes may use, what a function must
+/// use to be worth shedding, and what is left for windows whatever else goes on.
+const STEADY: f64 = 0.25;
+const NEGLIGIBLE: f64 = 0.01;
+const LEAST_WINDOW: f64 = 0.15;
+/// The overspending, with the window shut, at which more is shed.
+const OVERRUN: f64 = 1.15;
+
+/// Prime, so that sampling cannot lock onto a program's own period.
+const SAMPLE_RATES: [u64; 11] = [199, 151, 101, 73, 47, 31, 19, 11, 7, 3, 2];
+/// The share of the budget for sampling.
+const SAMPLING: f64 = 0.25;
+/// Sampling without a budget is as fine as under this one.
+const EXACT_SAMPLING_BUDGET: f64 = 0.02;
+/// The collector's work on one sample, and on a second in which nothing happens.
+const UNWIND_NS: u64 = 5_000;
+const IDLE_COLLECTOR: f64 = 0.000_5;
+/// Ring bytes for each unit of budget between wake-ups: about a fifth of an allowance's events.
+const WAKE_BYTES: f64 = 7e6;
+const WAKE_BYTES_RANGE: (u64, u64) = (16 << 10, 1 << 20);
+
+pub fn wake_bytes(budget: Option<f64>) -> u64 {
+    let (least, most) = WAKE_BYTES_RANGE;
+    budget.map_or(most, |budget| {
+        ((budget * WAKE_BYTES) as u64).clamp(least, most)
+    })
+}
+
+/// The fastest sampling that the budget allows. One collector unwinds the samples of all the CPUs.
+pub fn sample_period_ns(budget: Option<f64>, costs: &Costs, cpus: usize) -> Result<u64> {
+    let needs = |rate: u64| {
+        let share = (rate * (costs.sample_ns + cpus as u64 * UNWIND_NS)) as f64 / PERIOD_NS as f64;
+        (share / SAMPLING).max(share + IDLE_COLLECTOR / (PLANNED - LEAST_WINDOW))
+    };
+    let budget = budget.unwrap_or(EXACT_SAMPLING_BUDGET);
+    if let Some(rate) = SAMPLE_RATES.into_iter().find(|&rate| needs(rate) <= budget) {
+        return Ok(PERIOD_NS / rate);
+    }
+    // Rounded up with room to spare, as the next run's calibration will differ a little.
+    let smallest = (needs(SAMPLE_RATES[SAMPLE_RATES.len() - 1]) * 1.1 * 1e4).ceil() / 100.0;
+    bail!(
+        "a budget of {}% cannot be met; the smallest on this host is --budget {smallest}%",
+        (budget * 1e11).round() / 1e9
+    )
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Shedding {
+    pub hot: BTreeSet<FunctionId>,
+    /// Whether the hot functions are without probes now.
+    pub shut: bool,
+}
+
+impl Shedding {
+    pub fn is_shed(&self, function: FunctionId) -> bool {
+        self.shut && self.hot.contains(&function)
+    }
+
+    pub fn shed(&self) -> impl Iterator<Item = FunctionId> {
+        self.hot.iter().copied().filter(|_| self.shut)
+    }
+}
+
+/// What tracing has cost the job in this second.
+#[derive(Clone, Copy, Debug)]
+pub struct Spending {
+    /// The delay to the job: the worst-hit thread's, and the CPU time that the collector took.
+    pub delay_ns: u64,
+    /// The worst-hit thread's share of all the threads' costs.
+    pub concentration: f64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    Carry,
+    Shed,
+    /// Spending starts again from 0, and the window may have opened.
+    NewPeriod,
+}
+
+pub struct Governor {
+    allowance_ns: f64,
+    pub shedding: Shedding,
+    period: u64,
+    /// The time and the delay at the last decision, and each function's cost since.
+    decided: (u64, u64),
+    function_ns: Vec<u64>,
+    /// The delay for each nanosecond with the window shut.
+    background: f64,
+    was_calm: bool,
+    skip_window: bool,
+}
+
+impl Governor {
+    /// Times are since the Unix epoch. `sampling` is the share of time that sampling takes.
+    pub fn new(budget: f64, sampling: f64, now_ns: u64) -> Self {
+        Self {
+            allowance_ns: budget * PLANNED * PERIOD_NS as f64,
+            shedding: Shedding::default(),
+            period: now_ns / PERIOD_NS,
+            decided: (now_ns, 0),
+            function_ns: vec![0; kpx_common::capture::MAX_FUNCTIONS],
+            background: sampling,
+            was_calm: true,
+            skip_window: false,
+        }
+    }
+
+    pub fn charge(&mut self, function: FunctionId, cost_ns: u64) {
+        self.function_ns[function.index()] += cost_ns;
+    }
+
+    pub fn review(&mut self, now_ns: u64, spending: Spending) -> Verdict {
+        let elapsed = now_ns.saturating_sub(self.decided.0).max(1) as f64;
+        if now_ns / PERIOD_NS != self.period {
+            if self.shedding.shut && elapsed > PERIOD_NS as f64 / 4.0 {
+                self.background = spending.delay_ns.saturating_sub(self.decided.1) as f64 / elapsed;
+            }
+            self.period = now_ns / PERIOD_NS;
+            self.was_calm = !self.shedding.shut;
+            self.shedding.shut = std::mem::take(&mut self.skip_window);
+            self.decide(now_ns, 0);
+            return Verdict::NewPeriod;
+        }
+        let into_period = now_ns % PERIOD_NS;
+        let limit = if self.shedding.shut {
+            self.allowance_ns * OVERRUN
+        } else {
+            (self.allowance_ns - self.background * (PERIOD_NS - into_period) as f64)
+                .max(self.allowance_ns * LEAST_WINDOW)
+        };
+        if (spending.delay_ns as f64) < limit {
+            return Verdict::Carry;
+        }
+        let Some(hot) = self.choose(spending.concentration * PERIOD_NS as f64 / elapsed) else {
+            return Verdict::Carry;
+        };
+        self.skip_window |= self.was_calm && into_period > PERIOD_NS / 4;
+        self.shedding = Shedding { hot, shut: true };
+        self.decide(now_ns, spending.delay_ns);
+        Verdict::Shed
+    }
+
+    fn decide(&mut self, now_ns: u64, delay_ns: u64) {
+        self.decided = (now_ns, delay_ns);
+        self.function_ns.fill(0);
+    }
+
+    /// The functions to go without probes, polling first and then the dearest; `None` if the probes
+    /// are not what costs. `scale` turns a function's cost into one thread's for a whole second.
+    fn choose(&self, scale: f64) -> Option<BTreeSet<FunctionId>> {
+        let share = |function: &FunctionId| {
+            self.function_ns[function.index()] as f64 * scale / self.allowance_ns
+        };
+        let mut candidates: Vec<FunctionId> = (0..self.function_ns.len() as u16)
+            .map(FunctionId)
+            .filter(|function| share(function) > 0.0)
+            .collect();
+        let mut remaining: f64 = candidates.iter().map(share).sum();
+        if remaining <= STEADY {
+            return None;
+        }
+        let order = |function: &FunctionId| {
+            (
+                share(function) < NEGLIGIBLE,
+                function.group() != Group::Polling,
+                -share(function),
+            )
+        };
+        candidates.sort_by(|a, b| {
+            order(a)
+                .partial_cmp(&order(b))
+                .unwrap_or(std::cmp::Ordering::Equal)
+        });
+        // A function stays hot until it is clearly not, which spares replacing links each second.
+        let mut hot: BTreeSet<FunctionId> = self
+            .shedding
+            .hot
+            .iter()
+            .copied()
+            .filter(|function| self.shedding.shut || share(function) >= NEGLIGIBLE)
+            .collect();
+        remaining -= hot.iter().map(share).sum::<f64>();
+        for function in candidates {
+            if remaining > STEADY && hot.insert(function) {
+                remaining -= share(&function);
+            }
+        }
+        Some(hot)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const STEP_NS: u64 = 500_000;
+    const STEPS_PER_PERIOD: usize = (PERIOD_NS / STEP_NS) as usize;
+    const BUDGET: f64 = 0.02;
+
+    fn function(name: &str) -> FunctionId {
+        FunctionId::of_mpi()
+            .find(|function| function.symbol().unwrap() == name)
+            .unwrap()
+    }
+
+    /// Runs a program whose probes would take the given shares of its time. Returns each step's
+    /// cost and shedding.
+    fn simulate(
+        seconds: usize,
+        load: impl Fn(f64) -> Vec<(FunctionId, f64)>,
+    ) -> Vec<(u64, Shedding)> {
+        let mut governor = Governor::new(BUDGET, 0.003, 0);
+        let mut delay_ns = 0;
+        (1..=seconds * STEPS_PER_PERIOD)
+            .map(|step| {
+                let now_ns = step as u64 * STEP_NS;
+                let mut step_ns = (0.003 * STEP_NS as f64) as u64;
+                for (function, share) in load(now_ns as f64 / 1e9) {
+                    if !governor.shedding.is_shed(function) {
+                        governor.charge(function, (share * STEP_NS as f64) as u64);
+                        step_ns += (share * STEP_NS as f64) as u64;
+                    }
+                }
+                delay_ns += step_ns;
+                if governor.review(
+                    now_ns,
+                    Spending {
+                        delay_ns,
+                        concentration: 1.0,
+                    },
+                ) == Verdict::NewPeriod
+                {
+                    delay_ns = 0;
+                }
+                (step_ns, governor.shedding.clone())
+            })
+            .collect()
+    }
+
+    fn worst_two_seconds(steps: &[(u64, Shedding)]) -> f64 {
+        let totals: Vec<u64> = steps
+            .iter()
+            .scan(0, |total, (cost, _)| {
+                *total += cost;
+                Some(*total)
+            })
+            .collect();
+        let worst = totals
+            .iter()
+            .zip(&totals[2 * STEPS_PER_PERIOD..])
+            .map(|(from, to)| to - from)
+            .max()
+            .unwrap();
+        worst as f64 / (2 * PERIOD_NS) as f64
+    }
+
+    #[test]
+    fn the_budget_holds_at_any_rate_and_any_onset() {
+        let send = function("MPI_Send");
+        for share in [0.001, 0.012, 0.02, 0.1, 0.9] {
+            for onset in [0.0, 1.2, 1.5, 1.97] {
+                let steps = simulate(6, |time| {
+                    vec![(send, if time > onset { share } else { 0.0 })]
+                });
+                assert!(
+                    worst_two_seconds(&steps) <= BUDGET,
+                    "share {share} from {onset} s"
+                );
+            }
+        }
+    }
+
+    #[test]
+    fn a_quiet_program_sheds_nothing() {
+        let send = function("MPI_Send");
+        assert!(
+            simulate(4, |_| vec![(send, 0.005)])
+                .iter()
+                .all(|(_, shedding)| !shedding.shut)
+        );
+    }
+
+    #[test]
+    fn polling_goes_first_and_rare_calls_stay() {
+        let [test, send, barrier] = ["MPI_Test", "MPI_Send", "MPI_Barrier"].map(function);
+        let steps = simulate(4, |_| vec![(test, 0.5), (send, 0.002), (barrier, 0.000_01)]);
+        assert!(
+            steps
+                .iter()
+                .all(|(_, shedding)| shedding.hot.iter().all(|&hot| hot == test))
+        );
+        assert!(
+            steps
+                .iter()
+                .filter(|(_, shedding)| shedding.is_shed(test))
+                .count()
+                > steps.len() * 9 / 10
+        );
+    }
+
+    #[test]
+    fn windows_open_on_whole_seconds_and_stay_open_once_calm() {
+        let test = function("MPI_Test");
+        let steps = simulate(6, |time| vec![(test, if time < 3.5 { 0.8 } else { 0.001 })]);
+        for (step, pair) in steps.windows(2).enumerate() {
+            if pair[0].1.shut && !pair[1].1.shut {
+                assert_eq!((step + 2) % STEPS_PER_PERIOD, 0);
+            }
+        }
+        assert!(
+            steps[4 * STEPS_PER_PERIOD..]
+                .iter()
+                .all(|(_, shedding)| !shedding.shut)
+        );
+    }
+}

@@ -1,0 +1,99 @@
+//! What the running kernel allows, and where it keeps the fields that the probes read.
+
+use std::os::unix::fs::MetadataExt;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use btfparse::{Offset, Readable, TypeInformation};
+use kpx_common::settings::KernelOffsets;
+
+const BTF_PATH: &str = "/sys/kernel/btf/vmlinux";
+const INITIAL_PID_NAMESPACE: u64 = 0xefff_fffc;
+const CAP_SYS_ADMIN: u32 = 21;
+const THREAD_POINTER: &str = if cfg!(target_arch = "aarch64") {
+    "thread.uw.tp_value"
+} else {
+    "thread.fsbase"
+};
+
+/// What `--without` can take away, to try the paths for kernels that lack it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Feature {
+    Btf,
+    Sessions,
+}
+
+pub fn check_privileges() -> Result<()> {
+    let capabilities = procfs::process::Process::myself()?.status()?.capeff;
+    ensure!(
+        capabilities >> CAP_SYS_ADMIN & 1 == 1,
+        "tracing needs root; run kpx-trace with sudo"
+    );
+    Ok(())
+}
+
+/// The inode of the tracer's pid namespace; 0 for the initial one.
+pub fn pid_namespace() -> Result<u32> {
+    let inode = std::fs::metadata("/proc/self/ns/pid")
+        .context("cannot read /proc; mount it")?
+        .ino();
+    Ok(if inode == INITIAL_PID_NAMESPACE {
+        0
+    } else {
+        inode as u32
+    })
+}
+
+struct Bytes(Vec<u8>);
+
+impl Readable for Bytes {
+    fn read(&self, offset: u64, buffer: &mut [u8]) -> btfparse::Result<()> {
+        let mut rest = self.0.get(offset as usize..).unwrap_or_default();
+        Ok(std::io::Read::read_exact(&mut rest, buffer)?)
+    }
+}
+
+pub fn offsets(without: &[Feature]) -> Result<KernelOffsets> {
+    let missing = || {
+        format!(
+            "the kernel has no usable BTF in {BTF_PATH}; boot one built with CONFIG_DEBUG_INFO_BTF"
+        )
+    };
+    ensure!(!without.contains(&Feature::Btf), missing());
+    let bytes = Bytes(std::fs::read(BTF_PATH).with_context(missing)?);
+    let types = TypeInformation::new(&bytes)
+        .map_err(|error| anyhow!("{error:?}"))
+        .with_context(missing)?;
+    let field = |structure: &str, path: &str| match types
+        .id_of(structure)
+        .map(|id| types.offset_of(id, path))
+    {
+        Some(Ok((_, Offset::ByteOffset(offset)))) => Ok(offset),
+        _ => Err(anyhow!(
+            "this kernel's {structure} has no field {path}; please report its version"
+        )),
+    };
+    let task = |path| field("task_struct", path);
+    let upid_size = types
+        .id_of("upid")
+        .and_then(|id| types.size_of(id).ok())
+        .with_context(missing)?;
+    Ok(KernelOffsets {
+        task_pid: task("pid")?,
+        task_tgid: task("tgid")?,
+        task_state: task("__state")?,
+        task_comm: task("comm")?,
+        task_exit_code: task("exit_code")?,
+        task_group_leader: task("group_leader")?,
+        task_thread_pid: task("thread_pid")?,
+        task_thread_pointer: task(THREAD_POINTER)?,
+        task_signal: task("signal")?,
+        signal_live: field("signal_struct", "live")?,
+        task_mm: task("mm")?,
+        mm_start_stack: field("mm_struct", "start_stack")?,
+        pid_level: field("pid", "level")?,
+        pid_numbers: field("pid", "numbers")?,
+        upid_size: upid_size as u32,
+        upid_namespace: field("upid", "ns")?,
+        namespace_inode: field("pid_namespace", "ns.inum")?,
+    })
+}

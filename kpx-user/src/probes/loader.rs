@@ -1,0 +1,208 @@
+//! Puts the probes into the kernel, and gives access to their maps. Nothing is pinned, so the
+//! kernel removes it all when the tracer ends, however that happens.
+
+use anyhow::{Context, Result};
+use aya::maps::{Array, ArrayOfMaps, HashMap, Map, MapData, RingBuf};
+use aya::programs::perf_event::{
+    PerfEventConfig, PerfEventLinkId, PerfEventScope, SamplePolicy, SoftwareEvent,
+};
+use aya::programs::{PerfEvent, RawTracePoint};
+use aya::{Ebpf, EbpfLoader};
+use aya_obj::generated::bpf_map_type;
+use kpx_common::capture::Capture;
+use kpx_common::settings::{MAX_RINGS, ProcessSettings, RING_BYTES, Settings};
+
+use super::kernel::{self, Feature};
+use super::multi::{AttachType, Program, Programs};
+use crate::runtimes::calls::FunctionId;
+
+#[cfg(target_arch = "x86_64")]
+static OBJECT: &[u8] = aya::include_bytes_aligned!("../../bpf/x86_64.o");
+#[cfg(target_arch = "aarch64")]
+static OBJECT: &[u8] = aya::include_bytes_aligned!("../../bpf/aarch64.o");
+
+const TRACEPOINTS: [(&str, &str); 6] = [
+    ("on_switch", "sched_switch"),
+    ("on_wakeup", "sched_wakeup"),
+    ("on_fork", "sched_process_fork"),
+    ("on_exec", "sched_process_exec"),
+    ("on_exit", "sched_process_exit"),
+    ("on_rename", "task_rename"),
+];
+const CPUS_PER_RING: usize = 8;
+pub const TOO_OLD: &str =
+    "the kernel refused the probes; kpx needs Linux 6.10 or later, with uprobes and BPF allowed";
+
+/// Lets a shared structure through aya's own marker trait.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+struct Plain<T>(T);
+
+// SAFETY: `bytemuck::Pod` promises what `aya::Pod` asks: no padding, and no invalid bit pattern.
+unsafe impl<T: bytemuck::Pod> aya::Pod for Plain<T> {}
+
+pub type Ring = RingBuf<MapData>;
+
+pub struct Probes {
+    ebpf: Ebpf,
+    /// `None` where the kernel has no session links.
+    pub(super) session: Option<Program>,
+    pub(super) single: Program,
+    pub(super) library_load: Program,
+    processes: HashMap<MapData, u32, Plain<ProcessSettings>>,
+    lost: HashMap<MapData, u32, u64>,
+    timers: Vec<PerfEventLinkId>,
+}
+
+impl Probes {
+    /// The tracer is woken whenever a ring has gained about `wake_bytes`.
+    pub fn load(wake_bytes: u64, without: &[Feature]) -> Result<(Self, Vec<Ring>)> {
+        let settings = Settings {
+            kernel: kernel::offsets(without)?,
+            pid_namespace: kernel::pid_namespace()?,
+            tracer_pid: std::process::id(),
+            rings: online_cpus()?
+                .len()
+                .div_ceil(CPUS_PER_RING)
+                .clamp(2, MAX_RINGS) as u32,
+            wake_shift: wake_bytes.ilog2(),
+        };
+        Self::load_with(settings, without).context(TOO_OLD)
+    }
+
+    fn load_with(settings: Settings, without: &[Feature]) -> Result<(Self, Vec<Ring>)> {
+        let mut ebpf = EbpfLoader::new()
+            .btf(None)
+            .override_global("SETTINGS", &Plain(settings), true)
+            .load(OBJECT)?;
+        let programs = Programs::new(OBJECT, &ebpf)?;
+        let single = programs.load("on_call", AttachType::Multi)?;
+        let library_load = programs.load("on_library_load", AttachType::Multi)?;
+        let session = (!without.contains(&Feature::Sessions))
+            .then(|| programs.load("on_call", AttachType::Session).ok())
+            .flatten();
+        let rings = make_rings(&mut ebpf, settings.rings)?;
+        let mut captures: Array<_, Plain<Capture>> = ebpf
+            .map_mut("CAPTURES")
+            .context("no CAPTURES")?
+            .try_into()?;
+        for function in FunctionId::of_mpi() {
+            captures.set(function.0.into(), Plain(function.capture()), 0)?;
+        }
+        for (name, tracepoint) in TRACEPOINTS {
+            let program: &mut RawTracePoint = ebpf.program_mut(name).context(name)?.try_into()?;
+            program.load()?;
+            program.attach(tracepoint)?;
+        }
+        timer_program(&mut ebpf)?.load()?;
+        let processes = ebpf
+            .take_map("PROCESSES")
+            .context("no PROCESSES")?
+            .try_into()?;
+        let lost = ebpf.take_map("LOST").context("no LOST")?.try_into()?;
+        Ok((
+            Self {
+                ebpf,
+                session,
+                single,
+                library_load,
+                processes,
+                lost,
+                timers: Vec::new(),
+            },
+            rings,
+        ))
+    }
+
+    /// Starts watching a process, and through it the children that it has from now on.
+    pub fn watch(&mut self, pid: u32) -> Result<()> {
+        let settings = Plain(bytemuck::Zeroable::zeroed());
+        self.processes
+            .insert(pid, settings, 0)
+            .context("too many processes to watch; name fewer, with --only")
+    }
+
+    /// Does nothing if the process has ended, as its pid may by now be another's.
+    pub fn configure(&mut self, pid: u32, settings: &ProcessSettings) {
+        self.processes
+            .insert(pid, Plain(*settings), aya_obj::generated::BPF_EXIST.into())
+            .ok();
+    }
+
+    pub fn forget(&mut self, pid: u32) {
+        self.processes.remove(&pid).ok();
+    }
+
+    pub fn is_watching(&self, pid: u32) -> bool {
+        self.processes.get(&pid, 0).is_ok()
+    }
+
+    /// The events lost since the last call, by process.
+    pub fn take_losses(&mut self) -> Vec<(u32, u64)> {
+        let losses: Vec<_> = self.lost.iter().flatten().collect();
+        for (pid, _) in &losses {
+            self.lost.remove(pid).ok();
+        }
+        losses
+    }
+
+    /// Samples on every CPU. A timer for each thread would be reprogrammed at every switch.
+    pub fn start_sampling(&mut self, period_ns: u64) -> Result<()> {
+        let scopes = online_cpus()?
+            .into_iter()
+            .map(|cpu| PerfEventScope::AllProcessesOneCpu { cpu });
+        self.start_timers(scopes, period_ns)
+    }
+
+    pub(super) fn start_timers(
+        &mut self,
+        scopes: impl Iterator<Item = PerfEventScope>,
+        period_ns: u64,
+    ) -> Result<()> {
+        let program = timer_program(&mut self.ebpf)?;
+        for scope in scopes {
+            let clock = PerfEventConfig::Software(SoftwareEvent::CpuClock);
+            let timer = program.attach(clock, scope, SamplePolicy::Period(period_ns), false);
+            self.timers
+                .push(timer.context("cannot start the sampling timer; allow perf_event_open")?);
+        }
+        Ok(())
+    }
+
+    pub fn stop_sampling(&mut self) -> Result<()> {
+        let program = timer_program(&mut self.ebpf)?;
+        self.timers
+            .drain(..)
+            .try_for_each(|timer| Ok(program.detach(timer)?))
+    }
+}
+
+pub fn online_cpus() -> Result<Vec<u32>> {
+    aya::util::online_cpus().map_err(|(path, error)| {
+        anyhow::Error::new(error).context(format!("cannot read {path}; mount /sys"))
+    })
+}
+
+fn timer_program(ebpf: &mut Ebpf) -> Result<&mut PerfEvent> {
+    Ok(ebpf
+        .program_mut("on_timer")
+        .context("no on_timer")?
+        .try_into()?)
+}
+
+fn make_rings(ebpf: &mut Ebpf, count: u32) -> Result<Vec<Ring>> {
+    let mut rings: ArrayOfMaps<_, MapData> =
+        ebpf.map_mut("RINGS").context("no RINGS")?.try_into()?;
+    (0..count)
+        .map(|index| {
+            let kind = bpf_map_type::BPF_MAP_TYPE_RINGBUF as u32;
+            let ring = MapData::create(
+                aya_obj::Map::new_from_params(kind, 0, 0, RING_BYTES as u32, 0),
+                "kpx_ring",
+                None,
+            )?;
+            rings.set(index, &ring, 0)?;
+            Ok(Map::RingBuf(ring).try_into()?)
+        })
+        .collect()
+}

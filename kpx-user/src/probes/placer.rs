@@ -1,0 +1,450 @@
+//! Keeps the links in line with what each process needs and the budget allows.
+//!
+//! Links are immutable, so a change makes a new link, points the process's gates at it, and only
+//! then closes the old one: no entry is missed or counted twice.
+//!
+//! One fact of the kernel shapes the rest. A link that is limited to a pid keeps its breakpoints out
+//! of other processes, but if one of them traps at the same address through another link, it gets
+//! the first link's return probe. So probes for unsafe processes sit on other instructions, and a
+//! library never has shared and per-pid return probes at once.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+
+use bytemuck::Zeroable;
+use kpx_common::capture::{MAX_FUNCTIONS, role};
+use kpx_common::settings::ProcessSettings;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::calibration::{CallCost, Costs};
+use super::governor::Shedding;
+use super::links::{attach_returning, close_in_background};
+use super::loader::Probes;
+use super::multi::Probe;
+use super::sites::{self, CounterSite, LibrarySites};
+use crate::job::discovery::is_mapped_by_outsider;
+use crate::job::objects::{Object, ObjectId};
+use crate::runtimes::calls::{FunctionId, Group, Operation};
+use crate::runtimes::library::Library;
+use crate::runtimes::screening::Hazard;
+
+/// Each per-pid link on a function slows every call of it, in all the processes, by about this.
+const OTHER_LINK_NS: u32 = 100;
+/// Up to here that is a small price for never touching a process outside the job.
+const FEW_RANKS: usize = 4;
+/// The function that the dynamic loader calls for debuggers, around each load.
+pub const LOADER_HOOK: &str = "_dl_debug_state";
+
+/// A process, as far as placing its probes goes.
+pub struct Target {
+    pub pid: u32,
+    pub library: Option<Arc<Library>>,
+    pub loader: Option<Arc<Object>>,
+    pub counters: Vec<Arc<CounterSite>>,
+    pub hazards: Vec<Hazard>,
+    /// How many ranks its launcher says that this host will have.
+    pub local_ranks: usize,
+    pub settings: Box<ProcessSettings>,
+    /// By function.
+    pub costs: Vec<CallCost>,
+}
+
+impl Target {
+    pub fn new(pid: u32) -> Self {
+        let settings = Box::new(ProcessSettings::zeroed());
+        Self {
+            pid,
+            library: None,
+            loader: None,
+            counters: Vec::new(),
+            hazards: Vec::new(),
+            local_ranks: 0,
+            settings,
+            costs: Vec::new(),
+        }
+    }
+
+    pub fn is_unsafe(&self, function: FunctionId) -> bool {
+        function
+            .call()
+            .is_some_and(|call| self.hazards.iter().any(|hazard| hazard.reaches(call)))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+enum Style {
+    Returning,
+    /// Entries and `ret` instructions.
+    Plain,
+    Counting,
+    LibraryLoad,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+struct Key {
+    object: ObjectId,
+    /// `None` for a link that all processes share.
+    pid: Option<u32>,
+    style: Style,
+    functions: Vec<FunctionId>,
+}
+
+struct Link {
+    /// What the gates call it.
+    tag: u16,
+    /// Empty if the kernel refused it.
+    handles: Vec<OwnedFd>,
+    costs: Vec<CallCost>,
+    wanted: bool,
+}
+
+struct Placed {
+    sites: LibrarySites,
+    shared: bool,
+}
+
+pub struct Placer {
+    costs: Costs,
+    libraries: FxHashMap<ObjectId, Placed>,
+    links: FxHashMap<Key, Link>,
+    /// With the library, if the link has shared return probes.
+    closing: Vec<(Option<ObjectId>, JoinHandle<()>)>,
+    last_tag: u16,
+    /// Plain probes stand in until a shared link has gone.
+    bridging: bool,
+    pub warnings: BTreeSet<String>,
+}
+
+impl Placer {
+    pub fn new(costs: Costs) -> Self {
+        let (libraries, links) = (FxHashMap::default(), FxHashMap::default());
+        Self {
+            costs,
+            libraries,
+            links,
+            closing: Vec::new(),
+            last_tag: 0,
+            bridging: false,
+            warnings: BTreeSet::new(),
+        }
+    }
+
+    /// For when a process outside the job has turned up. Returns whether that changes anything.
+    pub fn stop_sharing(&mut self) -> bool {
+        self.libraries
+            .values_mut()
+            .filter(|placed| placed.shared)
+            .map(|placed| placed.shared = false)
+            .count()
+            > 0
+    }
+
+    /// Whether another `arrange` is due even if nothing else changes.
+    pub fn is_in_transition(&self) -> bool {
+        self.bridging || self.links.values().any(|link| !link.wanted)
+    }
+
+    /// `in_flight` holds the links that calls have entered through and not yet left. Those stay open
+    /// for the exits, unless they are unsafe or over budget. Returns the links that were closed.
+    pub fn arrange(
+        &mut self,
+        probes: &mut Probes,
+        targets: &mut [&mut Target],
+        shedding: &Shedding,
+        in_flight: &FxHashSet<u16>,
+    ) -> Vec<u16> {
+        self.closing.retain(|(_, closer)| !closer.is_finished());
+        self.admit_libraries(probes, targets);
+        self.links.values_mut().for_each(|link| link.wanted = false);
+        let wishes: Vec<Vec<Key>> = targets
+            .iter()
+            .map(|target| self.wishes(target, shedding))
+            .collect();
+        let returning = returning_functions(&wishes);
+        let ranks = targets
+            .iter()
+            .filter(|target| target.library.is_some())
+            .count() as u32;
+        for (target, keys) in targets.iter_mut().zip(wishes) {
+            target.settings.gates.fill(0);
+            for mut key in keys {
+                self.avoid_return_probes(&mut key, &returning);
+                self.open(probes, target, key, ranks);
+            }
+        }
+        for target in targets.iter() {
+            probes.configure(target.pid, &target.settings);
+        }
+        let must_go = |key: &Key| {
+            let endangers = |target: &&mut Target| {
+                key.style == Style::Returning
+                    && key.pid == Some(target.pid)
+                    && key
+                        .functions
+                        .iter()
+                        .any(|&function| target.is_unsafe(function))
+            };
+            key.functions
+                .iter()
+                .any(|function| shedding.is_shed(*function))
+                || targets.iter().any(endangers)
+        };
+        self.close(|key, link| !link.wanted && (!in_flight.contains(&link.tag) || must_go(key)))
+    }
+
+    /// Takes every probe out, without waiting for the kernel to free them.
+    pub fn close_all(&mut self) {
+        self.close(|_, _| true);
+    }
+
+    fn admit_libraries(&mut self, probes: &Probes, targets: &[&mut Target]) {
+        for target in targets {
+            let Some(library) = target
+                .library
+                .as_ref()
+                .filter(|library| !self.libraries.contains_key(&library.object.id))
+            else {
+                continue;
+            };
+            let present = targets
+                .iter()
+                .filter(|other| other.library.is_some())
+                .count();
+            let shared = probes.session.is_some()
+                && present.max(target.local_ranks) > FEW_RANKS
+                && !is_mapped_by_outsider(&library.object, |pid| probes.is_watching(pid));
+            self.libraries.insert(
+                library.object.id,
+                Placed {
+                    sites: LibrarySites::new(library),
+                    shared,
+                },
+            );
+        }
+        let unshared = |object: &ObjectId| {
+            self.libraries
+                .get(object)
+                .is_some_and(|placed| !placed.shared)
+        };
+        self.bridging = self
+            .links
+            .keys()
+            .any(|key| key.pid.is_none() && unshared(&key.object))
+            || self
+                .closing
+                .iter()
+                .any(|(shared, _)| shared.as_ref().is_some_and(unshared));
+    }
+
+    /// The links that one process should have: one for each group of calls, and one for the hot ones.
+    fn wishes(&self, target: &Target, shedding: &Shedding) -> Vec<Key> {
+        let mut lanes: BTreeMap<(ObjectId, Option<u32>, Style, Option<Group>), Vec<FunctionId>> =
+            BTreeMap::new();
+        let mut wish = |object, pid, style, function: FunctionId| {
+            if !shedding.is_shed(function) {
+                let group = (!shedding.hot.contains(&function)).then(|| function.group());
+                lanes
+                    .entry((object, pid, style, group))
+                    .or_default()
+                    .push(function);
+            }
+        };
+        if let Some(library) = &target.library {
+            let object = library.object.id;
+            let pid = (!self.libraries[&object].shared).then_some(target.pid);
+            for &(function, _) in &library.functions {
+                if !self.bridging && !target.is_unsafe(function) {
+                    wish(object, pid, Style::Returning, function);
+                } else if function
+                    .call()
+                    .is_some_and(|call| call.operation != Operation::MakeErrorHandler)
+                {
+                    wish(object, pid, Style::Plain, function);
+                }
+            }
+        }
+        for counter in &target.counters {
+            wish(
+                counter.object.id,
+                Some(target.pid),
+                Style::Counting,
+                counter.function,
+            );
+        }
+        if let Some(loader) = &target.loader {
+            lanes.insert(
+                (loader.id, Some(target.pid), Style::LibraryLoad, None),
+                Vec::new(),
+            );
+        }
+        lanes
+            .into_iter()
+            .map(|((object, pid, style, _), functions)| Key {
+                object,
+                pid,
+                style,
+                functions,
+            })
+            .collect()
+    }
+
+    /// Drops a function whose only spot is one on which another process has its return probe.
+    fn avoid_return_probes(
+        &mut self,
+        key: &mut Key,
+        returning: &FxHashSet<(ObjectId, FunctionId)>,
+    ) {
+        if key.style != Style::Plain {
+            return;
+        }
+        let sites = &self.libraries[&key.object].sites;
+        key.functions.retain(|&function| {
+            let safe = sites.has_plain_spot(function) || !returning.contains(&(key.object, function));
+            if let (false, Some(name)) = (safe, function.symbol()) {
+                self.warnings.insert(format!("{name} is not counted in ranks without return probes; trace with --return-probes never to count it"));
+            }
+            safe
+        });
+    }
+
+    /// Makes the link unless it exists, and points the target's gates at it.
+    fn open(&mut self, probes: &Probes, target: &mut Target, key: Key, ranks: u32) {
+        if !self.links.contains_key(&key) {
+            let link = self.attach(probes, target, &key);
+            self.links.insert(key.clone(), link);
+        }
+        let Some(link) = self.links.get_mut(&key) else {
+            return;
+        };
+        link.wanted = true;
+        let others_ns = if key.pid.is_some() {
+            ranks.saturating_sub(1) * OTHER_LINK_NS
+        } else {
+            0
+        };
+        for (function, cost) in key.functions.iter().zip(&link.costs) {
+            target.settings.gates[function.index()] = link.tag;
+            target.costs.resize(MAX_FUNCTIONS, CallCost::default());
+            target.costs[function.index()] = CallCost {
+                inside_ns: cost.inside_ns + others_ns / 2,
+                outside_ns: cost.outside_ns + others_ns / 2,
+            };
+        }
+    }
+
+    fn attach(&mut self, probes: &Probes, target: &Target, key: &Key) -> Link {
+        let tag = self.fresh_tag();
+        let (mut spots, costs) = self.spots(target, key);
+        spots.iter_mut().for_each(|(_, cookie)| cookie.link = tag);
+        let library = target.library.iter().map(|library| &library.object);
+        let object = library
+            .chain(&target.loader)
+            .chain(target.counters.iter().map(|counter| &counter.object))
+            .find(|object| object.id == key.object);
+        let mut link = Link {
+            tag,
+            handles: Vec::new(),
+            costs,
+            wanted: true,
+        };
+        let Some((object, file)) = object
+            .and_then(|object| Some((object, object.file.as_ref()?)))
+            .filter(|_| !spots.is_empty())
+        else {
+            return link;
+        };
+        let attached = match key.style {
+            Style::Returning => attach_returning(probes, file, &spots, key.pid),
+            Style::Plain | Style::Counting => probes
+                .single
+                .link(file, &spots, key.pid, false)
+                .map(|handle| vec![handle]),
+            Style::LibraryLoad => probes
+                .library_load
+                .link(file, &spots, key.pid, false)
+                .map(|handle| vec![handle]),
+        };
+        match attached {
+            Ok(handles) => link.handles = handles,
+            Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
+            Err(error) => {
+                self.warnings.insert(format!("the kernel refused some probes on {} ({error}), so their calls are not counted", object.name()));
+            }
+        }
+        link
+    }
+
+    /// The key's probes, and the cost of each of its functions.
+    fn spots(&mut self, target: &Target, key: &Key) -> (Vec<Probe>, Vec<CallCost>) {
+        if let (Style::LibraryLoad, Some(loader)) = (key.style, &target.loader) {
+            let hook = loader
+                .image
+                .symbol(LOADER_HOOK)
+                .and_then(|hook| sites::probe(loader, hook.address, FunctionId(0), 0, role::COUNT));
+            return (hook.into_iter().collect(), Vec::new());
+        }
+        let mut library = self
+            .libraries
+            .get_mut(&key.object)
+            .map(|placed| &mut placed.sites);
+        let mut place = |function| match key.style {
+            Style::Returning => library.as_ref()?.returning(function, &self.costs),
+            Style::Plain => library.as_mut()?.plain(function, &self.costs),
+            Style::Counting | Style::LibraryLoad => {
+                let counter = target
+                    .counters
+                    .iter()
+                    .find(|counter| counter.function == function)?;
+                Some((counter.probes().collect(), counter.cost(&self.costs)))
+            }
+        };
+        let (spots, costs): (Vec<Vec<Probe>>, _) = key
+            .functions
+            .iter()
+            .map(|&function| place(function).unwrap_or_default())
+            .unzip();
+        let mut spots = spots.concat();
+        // Functions may share their exits, and one probe there serves them all.
+        let mut exits = FxHashSet::default();
+        spots.retain(|(offset, cookie)| {
+            cookie.role != role::RET_INSTRUCTION || exits.insert(*offset)
+        });
+        (spots, costs)
+    }
+
+    fn fresh_tag(&mut self) -> u16 {
+        loop {
+            self.last_tag = self.last_tag.wrapping_add(1);
+            if self.last_tag != 0 && self.links.values().all(|link| link.tag != self.last_tag) {
+                return self.last_tag;
+            }
+        }
+    }
+
+    fn close(&mut self, is_due: impl Fn(&Key, &Link) -> bool) -> Vec<u16> {
+        let mut tags = Vec::new();
+        for (key, link) in self.links.extract_if(|key, link| is_due(key, link)) {
+            let shared = key.pid.is_none().then_some(key.object);
+            self.closing.extend(
+                link.handles
+                    .into_iter()
+                    .filter_map(close_in_background)
+                    .map(|closer| (shared, closer)),
+            );
+            tags.push(link.tag);
+        }
+        tags
+    }
+}
+
+/// The functions that have a per-pid return probe in some process.
+fn returning_functions(wishes: &[Vec<Key>]) -> FxHashSet<(ObjectId, FunctionId)> {
+    let keys = wishes
+        .iter()
+        .flatten()
+        .filter(|key| key.style == Style::Returning && key.pid.is_some());
+    keys.flat_map(|key| key.functions.iter().map(|&function| (key.object, function)))
+        .collect()
+}

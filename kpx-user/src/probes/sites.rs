@@ -1,0 +1,165 @@
+//! Turns functions into the probes that a link places, and says what each call then costs.
+
+use std::sync::Arc;
+
+use kpx_common::capture::{Cookie, role};
+use rustc_hash::FxHashMap;
+
+use super::calibration::{CallCost, Costs};
+use super::multi::Probe;
+use super::placement::{self, Exits, Placement, Spot};
+use crate::job::objects::Object;
+use crate::runtimes::calls::FunctionId;
+use crate::runtimes::library::Library;
+
+/// The instructions whose executions one counter adds up.
+pub struct CounterSite {
+    pub function: FunctionId,
+    pub object: Arc<Object>,
+    pub addresses: Vec<u64>,
+}
+
+impl CounterSite {
+    pub(super) fn probes(&self) -> impl Iterator<Item = Probe> {
+        self.addresses
+            .iter()
+            .filter_map(|&address| probe(&self.object, address, self.function, 0, role::COUNT))
+    }
+
+    pub(super) fn cost(&self, costs: &Costs) -> CallCost {
+        let is_emulated = |&address: &u64| {
+            let spot = placement::entry(&self.object.image, address).returning;
+            spot.emulated && spot.address == address
+        };
+        let stepping = if self.addresses.iter().all(is_emulated) {
+            0
+        } else {
+            costs.step_ns
+        };
+        CallCost {
+            inside_ns: 0,
+            outside_ns: costs.entry_ns + stepping,
+        }
+    }
+}
+
+pub(super) fn probe(
+    object: &Object,
+    address: u64,
+    function: FunctionId,
+    stack_depth: u32,
+    role: u16,
+) -> Option<Probe> {
+    let cookie = Cookie {
+        function: function.0,
+        link: 0,
+        stack_depth: stack_depth.try_into().ok()?,
+        role,
+    };
+    Some((object.image.file_offset(address)?, cookie))
+}
+
+struct Function {
+    address: u64,
+    entry: Placement,
+    /// Found only if return probes are ruled out.
+    exits: Option<Exits>,
+}
+
+/// Where one MPI library's functions can be probed.
+pub(super) struct LibrarySites {
+    object: Arc<Object>,
+    functions: FxHashMap<FunctionId, Function>,
+}
+
+impl LibrarySites {
+    pub fn new(library: &Library) -> Self {
+        let place = |&(id, address)| {
+            (
+                id,
+                Function {
+                    address,
+                    entry: placement::entry(&library.object.image, address),
+                    exits: None,
+                },
+            )
+        };
+        Self {
+            object: library.object.clone(),
+            functions: library.functions.iter().map(place).collect(),
+        }
+    }
+
+    /// Whether an entry probe can avoid the address on which return probes sit.
+    pub fn has_plain_spot(&self, id: FunctionId) -> bool {
+        self.functions
+            .get(&id)
+            .is_some_and(|function| function.entry.plain.is_some())
+    }
+
+    pub fn returning(&self, id: FunctionId, costs: &Costs) -> Option<(Vec<Probe>, CallCost)> {
+        let spot = &self.functions.get(&id)?.entry.returning;
+        let cost = CallCost {
+            inside_ns: costs.call.inside_ns + stepping(spot, costs),
+            ..costs.call
+        };
+        Some((
+            vec![probe(&self.object, spot.address, id, 0, role::SESSION)?],
+            cost,
+        ))
+    }
+
+    /// The entry and, if all are known, the `ret` instructions.
+    pub fn plain(&mut self, id: FunctionId, costs: &Costs) -> Option<(Vec<Probe>, CallCost)> {
+        let function = self.functions.get_mut(&id)?;
+        let exits = function
+            .exits
+            .get_or_insert_with(|| placement::exits(&self.object.image, function.address));
+        let spot = function
+            .entry
+            .plain
+            .as_ref()
+            .unwrap_or(&function.entry.returning);
+        let entry_ns = costs.entry_ns + stepping(spot, costs);
+        if !exits.complete {
+            let entry = probe(
+                &self.object,
+                spot.address,
+                id,
+                spot.stack_depth,
+                role::LONE_ENTRY,
+            )?;
+            return Some((
+                vec![entry],
+                CallCost {
+                    inside_ns: 0,
+                    outside_ns: entry_ns,
+                },
+            ));
+        }
+        let mut probes = vec![probe(
+            &self.object,
+            spot.address,
+            id,
+            spot.stack_depth,
+            role::ENTRY,
+        )?];
+        probes.extend(
+            exits
+                .returns
+                .iter()
+                .filter_map(|&address| probe(&self.object, address, id, 0, role::RET_INSTRUCTION)),
+        );
+        Some((
+            probes,
+            CallCost {
+                inside_ns: entry_ns,
+                outside_ns: costs.entry_ns + costs.step_ns,
+            },
+        ))
+    }
+}
+
+fn stepping(spot: &Spot, costs: &Costs) -> u32 {
+    if spot.emulated { 0 } else { costs.step_ns }
+}

@@ -1,0 +1,104 @@
+//! The records of `proto/recording.proto`, and the MCAP file that holds them.
+
+mod reader;
+mod writer;
+
+pub use reader::read;
+pub use records::record::Content;
+pub use records::*;
+pub use writer::Writer;
+
+mod records {
+    include!(concat!(env!("OUT_DIR"), "/kpx.rs"));
+}
+
+/// Raised when an older reader would misread a new file.
+pub const FORMAT: u32 = 1;
+/// Names a kpx recording in MCAP's header.
+const PROFILE: &str = "kpx";
+/// The channel of everything but single events, which have their own so that they can be skipped.
+const SUMMARY_CHANNEL: u16 = 1;
+const EVENT_CHANNEL: u16 = 2;
+
+/// A peer or tag column's values that are not ranks or tags.
+pub const ANY: i32 = -1;
+pub const NO_PEER: i32 = -2;
+pub const UNKNOWN_PEER: i32 = -3;
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+    use std::sync::{Arc, Mutex};
+
+    use super::*;
+
+    #[derive(Clone, Default)]
+    struct Shared(Arc<Mutex<Vec<u8>>>);
+
+    impl Write for Shared {
+        fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+            self.0.lock().unwrap().write(bytes)
+        }
+
+        fn flush(&mut self) -> std::io::Result<()> {
+            Ok(())
+        }
+    }
+
+    fn recording(format: u32) -> (Vec<Content>, Vec<u8>) {
+        let mut records = vec![Content::Header(Header {
+            format,
+            ..Header::default()
+        })];
+        records.extend((0..3).map(|n| {
+            Content::Warning(Warning {
+                text: format!("warning {n}"),
+            })
+        }));
+        let file = Shared::default();
+        let mut writer = Writer::new(Box::new(file.clone())).unwrap();
+        for record in &records {
+            writer.write(record.clone(), 0).unwrap();
+            writer.flush().unwrap();
+        }
+        writer.finish().unwrap();
+        let bytes = file.0.lock().unwrap().clone();
+        (records, bytes)
+    }
+
+    fn read_all(bytes: &[u8]) -> anyhow::Result<Vec<Content>> {
+        let mut records = Vec::new();
+        read(bytes, |record| records.push(record))?;
+        Ok(records)
+    }
+
+    #[test]
+    fn a_file_cut_at_any_byte_gives_a_prefix_of_its_records() {
+        let (records, bytes) = recording(FORMAT);
+        let mut longest = 0;
+        for length in 0..=bytes.len() {
+            let read = read_all(&bytes[..length]).unwrap_or_default();
+            assert_eq!(read, records[..read.len()]);
+            assert!(read.len() >= longest);
+            longest = read.len();
+        }
+        assert_eq!(longest, records.len());
+    }
+
+    #[test]
+    fn a_flipped_bit_never_changes_a_record() {
+        let (records, bytes) = recording(FORMAT);
+        for position in 0..bytes.len() {
+            let mut damaged = bytes.clone();
+            damaged[position] ^= 0x10;
+            let read = read_all(&damaged).unwrap_or_default();
+            assert_eq!(read, records[..read.len()], "byte {position}");
+        }
+    }
+
+    #[test]
+    fn a_later_format_is_refused() {
+        let error = read_all(&recording(FORMAT + 1).1).unwrap_err();
+        assert!(error.to_string().contains("newer"), "{error}");
+    }
+}

@@ -1,0 +1,69 @@
+//! Streams the summary records out of a recording, as far as its chunks are whole.
+
+use std::io::Read;
+
+use anyhow::{Result, bail, ensure};
+use mcap::records::Record as McapRecord;
+use mcap::sans_io::{LinearReadEvent, LinearReader, LinearReaderOptions};
+use prost::Message;
+
+use super::{Content, FORMAT, PROFILE, Record, SUMMARY_CHANNEL};
+
+/// Far above any chunk that kpx writes.
+const MAX_CHUNK_BYTES: usize = 256 << 20;
+const FOREIGN: &str = "it is not a kpx recording; name a file that `kpx-trace -o` wrote";
+
+/// Passes each record to `take`, and returns whether the file is whole.
+pub fn read(mut source: impl Read, mut take: impl FnMut(Content)) -> Result<bool> {
+    let options = LinearReaderOptions::default()
+        .with_prevalidate_chunk_crcs(true)
+        .with_record_length_limit(MAX_CHUNK_BYTES);
+    let mut reader = LinearReader::new_with_options(options);
+    let (mut is_kpx, mut has_header) = (false, false);
+    let whole = loop {
+        let record = match reader.next_event() {
+            None => break true,
+            Some(Err(_)) => break false,
+            Some(Ok(LinearReadEvent::ReadRequest(wanted))) => {
+                let read = source.read(reader.insert(wanted))?;
+                reader.notify_read(read);
+                continue;
+            }
+            Some(Ok(LinearReadEvent::Record { opcode, data })) => mcap::parse_record(opcode, data),
+        };
+        match record {
+            Err(_) => break false,
+            Ok(McapRecord::Header(header)) => {
+                ensure!(header.profile == PROFILE, FOREIGN);
+                is_kpx = true;
+            }
+            Ok(McapRecord::Message { header, data }) if header.channel_id == SUMMARY_CHANNEL => {
+                let Ok(record) = Record::decode(&*data) else {
+                    break false;
+                };
+                if let Some(Content::Header(header)) = &record.content {
+                    let version = &header.tracer_version;
+                    ensure!(
+                        header.format <= FORMAT,
+                        "it has a newer format; read it with kpx {version} or later"
+                    );
+                    has_header = true;
+                }
+                if !has_header {
+                    break false;
+                }
+                record.content.map(&mut take);
+            }
+            // Anything else outside a chunk is a chunk whose opcode was damaged.
+            Ok(McapRecord::Schema { .. } | McapRecord::Channel(_) | McapRecord::Message { .. }) => {
+            }
+            Ok(McapRecord::DataEnd(_) | McapRecord::Footer(_)) => {}
+            Ok(_) => break false,
+        }
+    };
+    ensure!(is_kpx, FOREIGN);
+    if !has_header {
+        bail!("it is cut off or damaged before its first record; copy it again, or trace again");
+    }
+    Ok(whole)
+}

@@ -1,0 +1,78 @@
+//! Streams records into MCAP. It never seeks, so the target may be a pipe.
+
+use std::collections::BTreeMap;
+use std::io::{BufWriter, Write};
+
+use anyhow::Result;
+use mcap::records::MessageHeader;
+use mcap::write::NoSeek;
+use prost::Message;
+
+use super::{Content, EVENT_CHANNEL, PROFILE, Record, SUMMARY_CHANNEL};
+
+const SCHEMA: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/schema.bin"));
+const CHUNK_BYTES: u64 = 1 << 20;
+/// The cheapest level: compressing takes time from the job on a full node.
+const ZSTD_LEVEL: u32 = 1;
+
+pub type Target = Box<dyn Write + Send>;
+
+pub struct Writer {
+    mcap: mcap::Writer<NoSeek<BufWriter<Target>>>,
+    encoded: Vec<u8>,
+}
+
+impl Writer {
+    pub fn new(target: Target) -> Result<Self> {
+        // Indexes are left out, since they would stay in memory until the end.
+        let mut mcap = mcap::WriteOptions::new()
+            .profile(PROFILE)
+            .compression(Some(mcap::Compression::Zstd))
+            .compression_level(ZSTD_LEVEL)
+            .compression_threads(0)
+            .chunk_size(Some(CHUNK_BYTES))
+            .disable_seeking(true)
+            .emit_summary_records(false)
+            .emit_summary_offsets(false)
+            .emit_message_indexes(false)
+            .create(NoSeek::new(BufWriter::new(target)))?;
+        let schema = mcap.add_schema("kpx.Record", "protobuf", SCHEMA)?;
+        for (id, topic) in [(SUMMARY_CHANNEL, "summary"), (EVENT_CHANNEL, "events")] {
+            mcap.add_channel_with_id(id, schema, topic, "protobuf", &BTreeMap::new())?;
+        }
+        Ok(Self {
+            mcap,
+            encoded: Vec::new(),
+        })
+    }
+
+    pub fn write(&mut self, content: Content, time_ns: u64) -> Result<()> {
+        let channel_id = if matches!(content, Content::Calls(_)) {
+            EVENT_CHANNEL
+        } else {
+            SUMMARY_CHANNEL
+        };
+        self.encoded.clear();
+        Record {
+            content: Some(content),
+        }
+        .encode(&mut self.encoded)?;
+        let header = MessageHeader {
+            channel_id,
+            sequence: 0,
+            log_time: time_ns,
+            publish_time: time_ns,
+        };
+        Ok(self.mcap.write_to_known_channel(&header, &self.encoded)?)
+    }
+
+    /// Ends the chunk, so that what was written survives a kill.
+    pub fn flush(&mut self) -> Result<()> {
+        Ok(self.mcap.flush()?)
+    }
+
+    pub fn finish(mut self) -> Result<()> {
+        self.mcap.finish()?;
+        Ok(self.mcap.into_inner().flush()?)
+    }
+}

@@ -1,0 +1,21 @@
+//! Results as text and JSON. No metric is computed here.
+
+mod calls;
+pub mod format;
+mod overview;
+mod profile;
+pub mod stuck;
+
+use crate::analysis::report::Report;
+
+/// The rows that a table shows; the JSON has them all.
+const TOP_ROWS: usize = 10;
+
+pub fn text(report: &Report) -> String {
+    let mut out = String::new();
+    overview::write(&mut out, report);
+    calls::write(&mut out, report, TOP_ROWS);
+    profile::write(&mut out, &report.profile, TOP_ROWS);
+    overview::write_notes(&mut out, report);
+    out
+}

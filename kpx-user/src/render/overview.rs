@@ -1,0 +1,247 @@
+//! The first screen: how efficient the run is, where the rest went, why, and what to try.
+
+use std::collections::BTreeMap;
+
+use super::format::{line, paragraph};
+use crate::analysis::report::{End, FindingKind, Method, Rank, Report, Times};
+use crate::wording::{capitalised, count, percent, plain, ranks_text, seconds};
+
+const BAR_CELLS: f64 = 30.0;
+const EIGHTHS: [&str; 8] = ["", "▏", "▎", "▍", "▌", "▋", "▊", "▉"];
+/// A part below this share in every rank gets no line.
+const LEAST_SHOWN: f64 = 0.005;
+
+type PartOf = fn(&Times) -> f64;
+
+const PARTS: [(&str, PartOf); 8] = [
+    ("compute", |times| times.compute),
+    ("MPI", |times| times.mpi),
+    ("OpenMP", |times| times.openmp),
+    ("lock", |times| times.lock),
+    ("I/O", |times| times.io),
+    ("preempted", |times| times.preempted),
+    ("sleep", |times| times.sleep),
+    ("tracing", |times| times.tracing),
+];
+
+pub fn write(out: &mut String, report: &Report) {
+    line(out, headline(report));
+    let efficiency = report.efficiency;
+    let Some(parallel) = efficiency.parallel else {
+        return line(out, "\nThe trace holds no time of any rank.");
+    };
+    let shown = |value: Option<f64>| value.map_or_else(|| "unknown".to_owned(), percent);
+    let is_sampled = report
+        .basis
+        .get("efficiency")
+        .copied()
+        .flatten()
+        .is_some_and(|basis| basis.method != Method::Exact);
+    let (balance, communication) = (
+        shown(efficiency.load_balance),
+        shown(efficiency.communication),
+    );
+    let basis = if is_sampled {
+        "   (estimated from samples)"
+    } else {
+        ""
+    };
+    line(
+        out,
+        format!(
+            "\nParallel efficiency  {}   load balance {balance} × communication {communication}{basis}\n",
+            percent(parallel)
+        ),
+    );
+    for (name, part) in PARTS {
+        write_part(out, report, name, part);
+    }
+    line(out, "");
+    for (number, finding) in (1..).zip(&report.findings) {
+        let title = match finding.kind {
+            FindingKind::LoadImbalance => "Load imbalance",
+            FindingKind::CpuContention => "Contention for CPUs",
+            FindingKind::Communication => "Communication",
+        };
+        line(
+            out,
+            format!(
+                "{number}. {title} costs {} ({}).",
+                seconds(finding.cost_s),
+                percent(finding.cost_s / report.elapsed_s)
+            ),
+        );
+        paragraph(out, "   ", &finding.message);
+        paragraph(out, "   ", &finding.advice);
+    }
+    if report.findings.is_empty() {
+        line(out, "No finding: no single cause costs much.");
+    }
+    write_ends(out, &report.ranks);
+}
+
+fn headline(report: &Report) -> String {
+    let ranks = match report.ranks.as_slice() {
+        [] => "no ranks".to_owned(),
+        [only] => format!("1 rank on {}", plain(&only.host)),
+        [first, ..] => format!(
+            "{} ranks on {}",
+            count(report.ranks.len() as u64),
+            plain(&first.host)
+        ),
+    };
+    let mpi = report
+        .ranks
+        .iter()
+        .find_map(|rank| rank.mpi.as_deref())
+        .map_or_else(|| "no MPI".to_owned(), plain);
+    let cost = percent(report.overhead.estimated);
+    format!(
+        "{} · {ranks} · {} · {mpi} · tracing cost {cost}",
+        plain(&report.program),
+        seconds(report.elapsed_s)
+    )
+}
+
+/// The ranks' mean, and the extremes where they differ.
+fn write_part(out: &mut String, report: &Report, name: &str, part: PartOf) {
+    let share = |rank: &Rank| part(&rank.time_s) / report.elapsed_s;
+    let by_share = |a: &&Rank, b: &&Rank| share(a).total_cmp(&share(b));
+    let (Some(least), Some(most)) = (
+        report.ranks.iter().min_by(by_share),
+        report.ranks.iter().max_by(by_share),
+    ) else {
+        return;
+    };
+    if share(most) < LEAST_SHOWN {
+        return;
+    }
+    let mean = report.ranks.iter().map(share).sum::<f64>() / report.ranks.len() as f64;
+    let eighths = (mean.clamp(0.0, 1.0) * BAR_CELLS * 8.0).round() as usize;
+    let bar = "█".repeat(eighths / 8) + EIGHTHS[eighths % 8];
+    let mut text = format!("{name:<10}{:>5}  {bar:<31}", percent(mean));
+    if share(most) - share(least) >= 2.0 * LEAST_SHOWN {
+        text += &format!(
+            "from {} (rank {}) to {} (rank {})",
+            percent(share(least)),
+            least.rank,
+            percent(share(most)),
+            most.rank
+        );
+    }
+    line(out, text.trim_end());
+}
+
+/// The ranks that ended otherwise than well.
+fn write_ends(out: &mut String, ranks: &[Rank]) {
+    let mut groups = BTreeMap::<&End, Vec<u32>>::new();
+    for rank in ranks.iter().filter(|rank| {
+        rank.end.signal.is_some()
+            || rank.end.status.is_some_and(|status| status != 0)
+            || rank.end.in_call.is_some()
+    }) {
+        groups.entry(&rank.end).or_default().push(rank.rank);
+    }
+    if !groups.is_empty() {
+        line(out, "");
+    }
+    for (end, numbers) in groups {
+        let how = match (end.signal, end.status) {
+            (Some(signal), _) => format!(
+                "died of {}",
+                nix::sys::signal::Signal::try_from(signal)
+                    .map_or_else(|_| format!("signal {signal}"), |signal| signal.to_string())
+            ),
+            (None, Some(status)) => format!("exited with status {status}"),
+            (None, None) => "exited".to_owned(),
+        };
+        let inside = end
+            .in_call
+            .as_ref()
+            .map(|call| format!(" in {}", plain(call)))
+            .unwrap_or_default();
+        line(
+            out,
+            format!("{} {how}{inside}.", capitalised(&ranks_text(&numbers))),
+        );
+    }
+}
+
+/// What the reader needs in order to trust the figures.
+pub fn write_notes(out: &mut String, report: &Report) {
+    line(out, "\nAbout this trace");
+    let overhead = &report.overhead;
+    let budget = overhead.budget.map_or_else(
+        || "no budget (--exact)".to_owned(),
+        |budget| format!("a budget of {}", percent(budget)),
+    );
+    let parts = [
+        ("probes", overhead.probes),
+        ("sampling", overhead.sampling),
+        ("scheduler", overhead.scheduler),
+        ("collector", overhead.collector),
+    ];
+    let parts = parts
+        .map(|(name, share)| format!("{name} {:.2}%", 100.0 * share))
+        .join(", ");
+    let (cost, startup) = (percent(overhead.estimated), seconds(overhead.startup_s));
+    paragraph(
+        out,
+        "- ",
+        &format!(
+            "Tracing cost an estimated {cost} with {budget}: {parts}. Start-up took {startup} of CPU time."
+        ),
+    );
+    if !report.shed.is_empty() {
+        let calls: Vec<String> = report
+            .shed
+            .iter()
+            .map(|shed| format!("{} {}", plain(&shed.call), percent(shed.share)))
+            .collect();
+        paragraph(
+            out,
+            "- ",
+            &format!(
+                "To hold the budget, these were probed for only a part of the time: {}. --exact probes every call.",
+                calls.join(", ")
+            ),
+        );
+    }
+    let samples = &report.samples;
+    paragraph(
+        out,
+        "- ",
+        &format!(
+            "{} samples, one for each {} on a CPU; {} stacks were cut short.",
+            count(samples.count),
+            seconds(samples.period_s),
+            count(samples.cut_short)
+        ),
+    );
+    if let Some((rank, reason)) = report
+        .ranks
+        .iter()
+        .find_map(|rank| Some((rank, rank.return_probes_withheld.as_ref()?)))
+    {
+        let calls = if rank.return_probes == Some("none") {
+            "All calls"
+        } else {
+            "Some calls"
+        };
+        paragraph(
+            out,
+            "- ",
+            &format!(
+                "{calls} were timed without return probes, which is safer but dearer: {}.",
+                plain(reason)
+            ),
+        );
+    }
+    for warning in &report.warnings {
+        paragraph(
+            out,
+            "- ",
+            &format!("Warning: {}.", plain(warning).trim_end_matches('.')),
+        );
+    }
+}

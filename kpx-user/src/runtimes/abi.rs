@@ -1,0 +1,56 @@
+//! The constants and layouts in which MPI libraries differ.
+
+use super::accessors::Handles;
+use super::{mpich, open_mpi};
+use crate::job::image::Image;
+
+/// What a completed receive's status says.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Status {
+    pub source: i32,
+    pub tag: i32,
+    pub bytes: u64,
+    pub cancelled: bool,
+}
+
+/// A predefined handle.
+#[derive(Clone, Copy, Debug)]
+pub enum Predefined {
+    Value(u64),
+    /// The address of this variable, which a copy relocation may have moved to the executable.
+    AddressOf(&'static str),
+}
+
+#[derive(Debug)]
+pub struct Abi {
+    pub handles: Handles,
+    pub handle_bytes: u16,
+    pub status_bytes: u16,
+    pub any_source: i32,
+    pub proc_null: i32,
+    /// Marks the root of an intercommunicator's collective.
+    pub root: i32,
+    pub in_place: u64,
+    pub comm_world: Predefined,
+    pub request_null: Predefined,
+    /// Takes a status as 32-bit words.
+    pub status: fn(&[u32]) -> Option<Status>,
+}
+
+/// The library's ABI and its name for people, if it is one that kpx knows.
+pub fn identify(image: &Image) -> Option<(&'static Abi, String)> {
+    open_mpi::identify(image).or_else(|| mpich::identify(image))
+}
+
+/// The text in a `char[]` variable.
+pub(super) fn text_of(image: &Image, variable: &str) -> Option<String> {
+    const LONGEST_VERSION: usize = 32;
+    let bytes = image.bytes_at(image.symbol(variable)?.address)?;
+    let text =
+        std::ffi::CStr::from_bytes_until_nul(&bytes[..bytes.len().min(LONGEST_VERSION)]).ok()?;
+    Some(text.to_string_lossy().into_owned())
+}
+
+pub(super) fn with_version(name: &str, version: Option<String>) -> String {
+    version.map_or_else(|| name.to_owned(), |version| format!("{name} {version}"))
+}

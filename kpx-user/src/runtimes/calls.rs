@@ -1,0 +1,402 @@
+//! How an MPI call is described, and what follows from a description. `table` lists the calls.
+
+use std::sync::LazyLock;
+
+use kpx_common::capture::{ABSENT, Capture, Side, span};
+use rustc_hash::FxHashMap;
+
+use super::table;
+
+/// The meaning of one argument.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Argument {
+    /// Of no interest.
+    X,
+    SendBuffer,
+    SendCount,
+    SendCounts,
+    SendType,
+    SendTypes,
+    RecvBuffer,
+    RecvCount,
+    RecvCounts,
+    RecvType,
+    RecvTypes,
+    /// A count or datatype that serves both directions.
+    Count,
+    Type,
+    Partitions,
+    Dest,
+    SendTag,
+    Source,
+    RecvTag,
+    Root,
+    Comm,
+    Status,
+    Flag,
+    /// Points to a request, message or communicator that the call uses up.
+    HandleIn,
+    /// Points to where the call puts a request, message or communicator.
+    HandleOut,
+    /// The length of `Requests`.
+    Length,
+    Requests,
+    Statuses,
+    /// The one request that completed or, with `Indices`, how many did.
+    Index,
+    Indices,
+}
+
+const ARGUMENT_KINDS: usize = Argument::Indices as usize + 1;
+
+/// Who sends how much to whom in a collective.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pattern {
+    Barrier,
+    Broadcast,
+    Reduce,
+    AllReduce,
+    ReduceScatter,
+    Gather,
+    Scatter,
+    AllGather,
+    AllToAll,
+    NeighbourGather,
+    NeighbourToAll,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Operation {
+    Init,
+    Finalize,
+    /// Not a call to report, but a sign that return probes are unsafe.
+    MakeErrorHandler,
+    /// A send, a receive or both, as the arguments say.
+    Message,
+    Probe,
+    Start,
+    Complete,
+    Cancel,
+    FreeRequest,
+    Collective(Pattern),
+    MakeCommunicator,
+    FreeCommunicator,
+    OneSided,
+    File,
+    Other,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    Blocking,
+    /// Returns at once, with a request.
+    Immediate,
+    /// Makes a request for `MPI_Start`.
+    Persistent,
+    /// Returns at once, and is typically called in a loop.
+    Polling,
+}
+
+/// Calls that share a link. Replacing a link can cost a call in flight its exit, so calls that
+/// tend to be hot are kept apart from the others.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Group {
+    Polling,
+    PointToPoint,
+    Collective,
+    Rest,
+}
+
+#[derive(Debug)]
+pub struct Call {
+    pub name: String,
+    pub operation: Operation,
+    pub mode: Mode,
+    pub arguments: Vec<Argument>,
+    positions: [u8; ARGUMENT_KINDS],
+}
+
+impl Call {
+    pub(super) fn new(
+        name: &str,
+        operation: Operation,
+        mode: Mode,
+        arguments: &[Argument],
+    ) -> Self {
+        use Argument::{Count, RecvCount, RecvType, SendCount, SendType, Type};
+        let mut positions = [ABSENT; ARGUMENT_KINDS];
+        for (position, argument) in (0..).zip(arguments) {
+            let meanings = match argument {
+                Count => [SendCount, RecvCount],
+                Type => [SendType, RecvType],
+                &other => [other; 2],
+            };
+            for meaning in meanings {
+                positions[meaning as usize] = position;
+            }
+        }
+        Self {
+            name: format!("MPI_{name}"),
+            operation,
+            mode,
+            arguments: arguments.to_vec(),
+            positions,
+        }
+    }
+
+    pub fn position(&self, argument: Argument) -> Option<usize> {
+        Some(self.positions[argument as usize])
+            .filter(|&position| position != ABSENT)
+            .map(usize::from)
+    }
+
+    pub fn has(&self, argument: Argument) -> bool {
+        self.position(argument).is_some()
+    }
+
+    pub fn group(&self) -> Group {
+        use Operation::{Cancel, Collective, Complete, FreeRequest, Message, Probe, Start};
+        match self.operation {
+            _ if self.mode == Mode::Polling => Group::Polling,
+            Message | Probe | Start | Complete | Cancel | FreeRequest => Group::PointToPoint,
+            Collective(_) => Group::Collective,
+            _ => Group::Rest,
+        }
+    }
+
+    fn capture(&self, large: bool) -> Capture {
+        use Argument as A;
+        let at = |argument: Argument| self.positions[argument as usize];
+        let span = match self.operation {
+            Operation::Collective(Pattern::NeighbourGather | Pattern::NeighbourToAll) => {
+                span::NEIGHBOURS
+            }
+            Operation::Collective(Pattern::ReduceScatter) => span::LOCAL_GROUP,
+            _ => span::PEERS,
+        };
+        let side = |datatype, counts, datatypes| Side {
+            datatype: at(datatype),
+            counts: at(counts),
+            datatypes: at(datatypes),
+            span,
+        };
+        Capture {
+            arguments: self
+                .arguments
+                .iter()
+                .rposition(|&argument| argument != A::X)
+                .map_or(0, |last| last as u8 + 1),
+            count_bytes: if large { 8 } else { 4 },
+            communicator: at(A::Comm),
+            handle_in: at(A::HandleIn),
+            sides: [
+                side(A::SendType, A::SendCounts, A::SendTypes),
+                side(A::RecvType, A::RecvCounts, A::RecvTypes),
+            ],
+            length: at(A::Length),
+            requests: at(A::Requests),
+            statuses: at(A::Statuses),
+            indices: at(A::Indices),
+            outputs: [at(A::HandleOut), at(A::Flag), at(A::Index)],
+            status: at(A::Status),
+            forbids_return_probes: (self.operation == Operation::MakeErrorHandler).into(),
+        }
+    }
+}
+
+pub static CALLS: LazyLock<Vec<Call>> = LazyLock::new(table::calls);
+
+/// A call's number in a recording.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct CallId(u16);
+
+impl CallId {
+    /// The call behind any of its symbols: C, large-count, profiling or Fortran.
+    pub fn of_symbol(symbol: &str) -> Option<Self> {
+        static BY_STEM: LazyLock<FxHashMap<String, CallId>> = LazyLock::new(|| {
+            (1..)
+                .zip(CALLS.iter())
+                .filter_map(|(id, call)| Some((stem(&call.name)?, CallId(id))))
+                .collect()
+        });
+        BY_STEM.get(&stem(symbol)?).copied()
+    }
+
+    pub fn call(self) -> &'static Call {
+        &CALLS[usize::from(self.0) - 1]
+    }
+
+    pub fn number(self) -> u32 {
+        self.0.into()
+    }
+}
+
+/// `send` for `PMPI_Send_c`, `mpi_send_f08ts_` and the like; `None` if the symbol is not MPI's.
+pub fn stem(symbol: &str) -> Option<String> {
+    let symbol = symbol.to_ascii_lowercase();
+    let mut stem = ["mpi_", "pmpi_", "pmpir_"]
+        .iter()
+        .find_map(|prefix| symbol.strip_prefix(prefix))?
+        .trim_end_matches('_');
+    for suffix in ["_large", "_f08ts", "_f08", "_f", "_c"] {
+        stem = stem.strip_suffix(suffix).unwrap_or(stem);
+    }
+    Some(stem.to_owned())
+}
+
+/// What a probe sits on: a call's plain or large-count form or, past those, a counter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct FunctionId(pub u16);
+
+impl FunctionId {
+    pub fn of_mpi() -> impl Iterator<Item = Self> {
+        (0..Self::first_counter()).map(Self)
+    }
+
+    fn first_counter() -> u16 {
+        2 * CALLS.len() as u16
+    }
+
+    /// Counters are numbered from 1.
+    pub fn of_counter(counter: u32) -> Self {
+        Self(Self::first_counter() + counter as u16 - 1)
+    }
+
+    pub fn counter(self) -> Option<u32> {
+        Some(u32::from(self.0.checked_sub(Self::first_counter())?) + 1)
+    }
+
+    pub fn call_id(self) -> Option<CallId> {
+        (self.0 < Self::first_counter()).then_some(CallId(self.0 / 2 + 1))
+    }
+
+    pub fn call(self) -> Option<&'static Call> {
+        self.call_id().map(CallId::call)
+    }
+
+    pub fn is_large(self) -> bool {
+        self.0 % 2 == 1
+    }
+
+    pub fn symbol(self) -> Option<String> {
+        Some(format!(
+            "{}{}",
+            self.call()?.name,
+            if self.is_large() { "_c" } else { "" }
+        ))
+    }
+
+    pub fn group(self) -> Group {
+        self.call().map_or(Group::Rest, Call::group)
+    }
+
+    pub fn capture(self) -> Capture {
+        self.call()
+            .map_or(Capture::NOTHING, |call| call.capture(self.is_large()))
+    }
+
+    pub fn index(self) -> usize {
+        self.0.into()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use kpx_common::capture::{MAX_ARGUMENTS, MAX_FUNCTIONS};
+
+    use super::*;
+
+    /// The parameters of each prototype in MPICH's header.
+    fn prototypes() -> FxHashMap<String, Vec<String>> {
+        let folder = format!("/usr/include/{}-linux-gnu/mpich", std::env::consts::ARCH);
+        let header: String = ["mpi.h", "mpio.h"]
+            .map(|name| std::fs::read_to_string(format!("{folder}/{name}")).unwrap())
+            .concat();
+        let parse = |declaration: &str| {
+            let (name, rest) = declaration.split_once('(')?;
+            let parameters = rest
+                .split_once(')')?
+                .0
+                .split(',')
+                .map(|text| text.trim().to_owned());
+            Some((format!("MPI_{name}"), parameters.collect()))
+        };
+        header.split("\nint MPI_").filter_map(parse).collect()
+    }
+
+    fn fits(argument: Argument, parameter: &str) -> bool {
+        use Argument as A;
+        let is_pointer = parameter.contains(['*', '[']);
+        let has = |text| parameter.contains(text);
+        match argument {
+            A::X => true,
+            A::SendBuffer => has("void *sendbuf"),
+            A::RecvBuffer => has("void *recvbuf"),
+            A::SendCount | A::RecvCount | A::Count | A::Length => has("count") && !is_pointer,
+            A::SendCounts => has("sendcounts"),
+            A::RecvCounts => has("recvcounts"),
+            A::SendType | A::RecvType | A::Type => has("MPI_Datatype") && !is_pointer,
+            A::SendTypes => has("sendtypes"),
+            A::RecvTypes => has("recvtypes"),
+            A::Partitions => has("partitions"),
+            A::Dest => has("dest") || has("target_rank"),
+            A::Source => has("source") || has("dest"),
+            A::SendTag | A::RecvTag => has("tag"),
+            A::Root => has("root"),
+            A::Comm => has("MPI_Comm") && !is_pointer,
+            A::Status | A::Statuses => has("MPI_Status"),
+            A::Flag => has("flag"),
+            A::HandleIn | A::HandleOut => {
+                is_pointer && (has("Request") || has("MPI_Comm") || has("MPI_Message"))
+            }
+            A::Requests => has("array_of_requests"),
+            A::Index => has("*indx") || has("*outcount"),
+            A::Indices => has("indices"),
+        }
+    }
+
+    #[test]
+    fn the_table_agrees_with_the_mpi_header() {
+        let prototypes = prototypes();
+        for call in CALLS.iter() {
+            let parameters = prototypes
+                .get(&call.name)
+                .unwrap_or_else(|| panic!("no {}", call.name));
+            assert!(
+                call.arguments.len() <= parameters.len().min(MAX_ARGUMENTS),
+                "{}",
+                call.name
+            );
+            for (&argument, parameter) in call.arguments.iter().zip(parameters) {
+                assert!(
+                    fits(argument, parameter),
+                    "{}: {argument:?} is not `{parameter}`",
+                    call.name
+                );
+            }
+        }
+    }
+
+    #[test]
+    fn a_thousand_counters_fit_beside_the_calls() {
+        assert!(FunctionId::of_counter(1000).index() < MAX_FUNCTIONS);
+        assert_eq!(FunctionId::of_counter(7).counter(), Some(7));
+    }
+
+    #[test]
+    fn every_spelling_names_the_same_call() {
+        for symbol in [
+            "MPI_Send",
+            "PMPI_Send_c",
+            "mpi_send_",
+            "MPI_SEND",
+            "mpi_send__",
+            "pmpi_send_f08_",
+            "mpi_send_f08ts_large_",
+        ] {
+            assert_eq!(CallId::of_symbol(symbol).unwrap().call().name, "MPI_Send");
+        }
+        assert_eq!(CallId::of_symbol("MPI_Wtime"), None);
+        assert_eq!(CallId::of_symbol("send"), None);
+    }
+}

@@ -1,0 +1,134 @@
+//! Tells which of a process's objects are MPI, and in what role.
+
+use std::sync::Arc;
+
+use kpx_common::handles::Layout;
+
+use super::abi::{self, Abi, Predefined};
+use super::accessors;
+use super::calls::FunctionId;
+use crate::job::address_space::AddressSpace;
+use crate::job::objects::Object;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// Implements the C functions.
+    Core,
+    /// A part of the implementation, which may call the C functions for its own ends.
+    Component,
+    /// Calls the C functions on the program's behalf: another language's binding, or a PMPI tool.
+    Binding,
+    Program,
+}
+
+/// The entry point of mpi4py's module.
+pub const PYTHON_BINDING: &str = "PyInit_MPI";
+const COMPONENT_PREFIXES: [&str; 6] = [
+    "mca_",
+    "libmca_",
+    "libopen-pal",
+    "libopen-rte",
+    "libompitrace",
+    "libpmix",
+];
+const BINDING_PREFIXES: [&str; 6] = [
+    "libmpi_mpifh",
+    "libmpi_usempi",
+    "libmpi_cxx",
+    "libmpifort",
+    "libmpichfort",
+    "libmpicxx",
+];
+
+pub fn role(object: &Object) -> Role {
+    let image = &object.image;
+    let defines = |name| image.symbol(name).is_some();
+    let name = image.soname().unwrap_or(object.name());
+    let named = |prefixes: &[&str]| prefixes.iter().any(|prefix| name.starts_with(prefix));
+    if defines("PMPI_Init") {
+        Role::Core
+    } else if named(&COMPONENT_PREFIXES) {
+        Role::Component
+    } else if named(&BINDING_PREFIXES) || name.starts_with("libmpichcxx") || defines(PYTHON_BINDING)
+    {
+        Role::Binding
+    } else if !["MPI_Init", "MPI_Finalize", "mpi_init_"]
+        .into_iter()
+        .any(defines)
+    {
+        Role::Program
+    } else if image
+        .symbols()
+        .any(|(name, defined)| defined.is_none() && name.to_ascii_uppercase().starts_with("PMPI_"))
+    {
+        Role::Binding
+    } else if image.soname().is_some() || name.contains(".so") {
+        // An MPI without the profiling interface.
+        Role::Core
+    } else {
+        Role::Program
+    }
+}
+
+/// An MPI library, as far as its file tells.
+pub struct Library {
+    pub object: Arc<Object>,
+    pub name: String,
+    pub abi: Option<&'static Abi>,
+    pub layout: Layout,
+    /// The functions of the table that it has, with their addresses.
+    pub functions: Vec<(FunctionId, u64)>,
+}
+
+impl Library {
+    pub fn read(object: Arc<Object>) -> Self {
+        let image = &object.image;
+        let (abi, name) = match abi::identify(image) {
+            Some((abi, name)) => (Some(abi), name),
+            None => (None, object.name().to_owned()),
+        };
+        let layout = abi.map_or_else(bytemuck::Zeroable::zeroed, |abi| {
+            accessors::layout(image, abi.handles)
+        });
+        let mut taken = rustc_hash::FxHashSet::default();
+        let functions = FunctionId::of_mpi()
+            .filter_map(|function| {
+                let name = function.symbol()?;
+                let symbol = image
+                    .symbol(&format!("P{name}"))
+                    .or_else(|| image.symbol(&name))?;
+                taken
+                    .insert(symbol.address)
+                    .then_some((function, symbol.address))
+            })
+            .collect();
+        Self {
+            object,
+            name,
+            abi,
+            layout,
+            functions,
+        }
+    }
+}
+
+/// A predefined handle's value in one process.
+pub fn predefined(handle: Predefined, space: &AddressSpace) -> Option<u64> {
+    match handle {
+        Predefined::Value(value) => Some(value),
+        Predefined::AddressOf(name) => space
+            .executable()
+            .into_iter()
+            .chain(space.loaded())
+            .find_map(|loaded| {
+                Some(
+                    loaded
+                        .object
+                        .image
+                        .symbol(name)?
+                        .address
+                        .wrapping_add(loaded.bias),
+                )
+            }),
+    }
+}

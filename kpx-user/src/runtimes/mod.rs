@@ -1,0 +1,11 @@
+//! What is known of MPI and of the languages that call it.
+
+pub mod abi;
+pub mod accessors;
+pub mod calls;
+pub mod library;
+mod mpich;
+mod open_mpi;
+pub mod python;
+pub mod screening;
+mod table;

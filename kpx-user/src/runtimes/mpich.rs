@@ -1,0 +1,40 @@
+//! The ABI that MPICH shares with Intel MPI, MVAPICH and Cray MPI.
+
+use super::abi::{Abi, Predefined, Status, text_of, with_version};
+use super::accessors::Handles;
+use crate::job::image::Image;
+
+static ABI: Abi = Abi {
+    handles: Handles::Integers,
+    handle_bytes: 4,
+    status_bytes: 20,
+    any_source: -2,
+    proc_null: -1,
+    root: -3,
+    in_place: u64::MAX,
+    comm_world: Predefined::Value(0x4400_0000),
+    request_null: Predefined::Value(0x2c00_0000),
+    status,
+};
+
+fn status(words: &[u32]) -> Option<Status> {
+    let &[low, high_and_cancelled, source, tag] = words.first_chunk()?;
+    let bytes = u64::from(high_and_cancelled >> 1) << 32 | u64::from(low);
+    Some(Status {
+        source: source as i32,
+        tag: tag as i32,
+        bytes,
+        cancelled: high_and_cancelled & 1 != 0,
+    })
+}
+
+pub fn identify(image: &Image) -> Option<(&'static Abi, String)> {
+    // MPICH's build of the MPI-5 standard ABI lacks this symbol, and has other handles.
+    image.symbol("MPIR_Dup_fn")?;
+    // Intel's version string names the MPICH that it came from.
+    let name = match image.symbol("I_MPI_Check_image_status") {
+        Some(_) => "Intel MPI".to_owned(),
+        None => with_version("MPICH", text_of(image, "MPII_Version_string")),
+    };
+    Some((&ABI, name))
+}

@@ -1,0 +1,143 @@
+//! Decides where a return probe could harm a process.
+//!
+//! A return probe replaces a return address. That breaks an exception thrown through the call, and
+//! a switch of user-level threads inside it. Within MPI either takes a callback of the user's or a
+//! threading runtime, and both show in an object's symbols.
+
+use super::calls::{self, Call, Mode, Operation, Pattern};
+use super::library::Role;
+use crate::job::objects::Object;
+
+/// The calls in which a sign can matter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Reach {
+    Everything,
+    Reductions,
+    Attributes,
+    Requests,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Hazard {
+    pub reach: Reach,
+    pub reason: String,
+}
+
+impl Hazard {
+    pub fn everywhere(reason: &str) -> Self {
+        Self {
+            reach: Reach::Everything,
+            reason: reason.to_owned(),
+        }
+    }
+
+    pub fn reaches(&self, call: &Call) -> bool {
+        use Operation as O;
+        match self.reach {
+            Reach::Everything => true,
+            Reach::Reductions => {
+                call.mode == Mode::Blocking
+                    && matches!(
+                        call.operation,
+                        O::Collective(
+                            Pattern::Reduce | Pattern::AllReduce | Pattern::ReduceScatter
+                        )
+                    )
+            }
+            Reach::Attributes => {
+                matches!(
+                    call.operation,
+                    O::MakeCommunicator | O::FreeCommunicator | O::Finalize
+                ) || ["MPI_Win_free", "MPI_File_open", "MPI_File_close"]
+                    .contains(&call.name.as_str())
+            }
+            Reach::Requests => {
+                matches!(call.operation, O::Complete | O::Cancel | O::FreeRequest)
+                    || call.name == "MPI_Request_get_status"
+            }
+        }
+    }
+}
+
+/// Entry points of libraries that switch stacks, as prefixes of their symbols.
+const STACK_SWITCHERS: [&str; 11] = [
+    "swapcontext",
+    "jump_fcontext",
+    "ABT_thread_yield",
+    "qthread_yield",
+    "CthSuspend",
+    "myth_yield",
+    "PyInit__greenlet",
+    "co_switch",
+    "aco_resume",
+    "mco_resume",
+    "_ZN3hpx7threads",
+];
+/// These switch stacks only within their own asynchronous jobs, which never call MPI.
+const HARMLESS_SWITCHERS: [&str; 4] = ["libc.so", "libc-", "libcrypto", "libasan"];
+
+/// The signs in one object.
+pub fn screen(object: &Object, role: Role) -> Vec<Hazard> {
+    let mut hazards: Vec<Hazard> = Vec::new();
+    let mut note = |reach, symbol: &str| {
+        if hazards.iter().all(|hazard| hazard.reach != reach) {
+            hazards.push(Hazard {
+                reach,
+                reason: format!("{} uses {symbol}", object.name()),
+            });
+        }
+    };
+    let may_switch = !HARMLESS_SWITCHERS
+        .iter()
+        .any(|prefix| object.name().starts_with(prefix));
+    let (mut defines_operation, mut reduces_in_background) = (false, None);
+    for (symbol, definition) in object.image.symbols() {
+        if may_switch
+            && STACK_SWITCHERS
+                .iter()
+                .any(|prefix| symbol.starts_with(prefix))
+        {
+            note(Reach::Everything, symbol);
+        }
+        // MPI's own objects name these functions whether or not the program uses them. A program
+        // with MPI linked into it defines them only if it does.
+        let is_use = match role {
+            Role::Program => definition.is_none(),
+            Role::Core => object.image.soname().is_none(),
+            Role::Binding | Role::Component => false,
+        };
+        if !is_use {
+            continue;
+        }
+        if symbol.starts_with("_ZN3MPI") && symbol.contains("Create_errhandler") {
+            note(Reach::Everything, symbol);
+        }
+        let Some(stem) = calls::stem(symbol) else {
+            continue;
+        };
+        if stem.ends_with("create_errhandler")
+            || ["errhandler_create", "register_datarep"].contains(&stem.as_str())
+        {
+            note(Reach::Everything, symbol);
+        } else if stem == "op_create" {
+            defines_operation = true;
+            note(Reach::Reductions, symbol);
+        } else if stem.ends_with("create_keyval") || stem == "keyval_create" {
+            note(Reach::Attributes, symbol);
+        } else if stem == "grequest_start" {
+            note(Reach::Requests, symbol);
+        } else if (stem.contains("reduce") || stem.contains("scan"))
+            && (stem.starts_with('i') || stem.ends_with("_init"))
+        {
+            reduces_in_background = Some(symbol);
+        }
+    }
+    // A non-blocking reduction's function runs in whichever call makes progress.
+    if let (true, Some(symbol)) = (defines_operation, reduces_in_background) {
+        note(
+            Reach::Everything,
+            &format!("its own operation with {symbol}"),
+        );
+    }
+    hazards
+}

@@ -1,0 +1,224 @@
+//! Numbers, names and places as the reports write them.
+
+use crate::analysis::catalog::Site;
+
+const LONGEST_NAME: usize = 48;
+const MOST_RANGES: usize = 6;
+
+/// Three significant digits.
+fn rounded(value: f64) -> String {
+    let decimals = if value >= 99.95 {
+        0
+    } else if value >= 9.995 {
+        1
+    } else {
+        2
+    };
+    format!("{value:.decimals$}")
+}
+
+pub fn seconds(time_s: f64) -> String {
+    match time_s {
+        ..=0.0 => "0 s".to_owned(),
+        ..0.000_999_5 => format!("{} µs", rounded(time_s * 1e6)),
+        ..0.999_5 => format!("{} ms", rounded(time_s * 1e3)),
+        _ => format!("{} s", rounded(time_s)),
+    }
+}
+
+pub fn percent(share: f64) -> String {
+    let decimals = usize::from(share > 0.0 && share < 0.0995);
+    format!("{:.decimals$}%", 100.0 * share.max(0.0))
+}
+
+pub fn count(number: u64) -> String {
+    let digits = number.to_string();
+    let groups: Vec<_> = digits
+        .as_bytes()
+        .rchunks(3)
+        .rev()
+        .map(String::from_utf8_lossy)
+        .collect();
+    groups.join(",")
+}
+
+pub fn bytes(amount: u64) -> String {
+    let units = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
+    match amount.checked_ilog(1024).unwrap_or(0) {
+        0 => format!("{amount} B"),
+        power => format!(
+            "{} {}",
+            rounded(amount as f64 / 1024f64.powi(power as i32)),
+            units[power as usize]
+        ),
+    }
+}
+
+/// Text from outside, with nothing left in it that a terminal would act on.
+pub fn plain(text: &str) -> String {
+    let is_active = |letter: char| {
+        letter.is_control() || matches!(letter, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+    };
+    text.chars()
+        .map(|letter| {
+            if is_active(letter) {
+                letter.escape_default().to_string()
+            } else {
+                letter.to_string()
+            }
+        })
+        .collect()
+}
+
+/// A function's name without its parameters, short enough for a table.
+pub fn brief(function: &str) -> String {
+    let mut name = function;
+    if let Some(close) = function
+        .rfind(')')
+        .filter(|&close| !function[close..].contains("::"))
+    {
+        let mut depth = 0;
+        let open = function[..=close].rfind(|letter| {
+            depth += i32::from(letter == ')') - i32::from(letter == '(');
+            depth == 0
+        });
+        name = open
+            .filter(|&open| open > 0 && !function[..open].ends_with(' '))
+            .map_or(function, |open| &function[..open]);
+    }
+    let letters: Vec<char> = plain(name).chars().collect();
+    match letters.len().checked_sub(LONGEST_NAME) {
+        None | Some(0) => letters.into_iter().collect(),
+        Some(excess) => std::iter::once('…')
+            .chain(letters[excess + 1..].iter().copied())
+            .collect(),
+    }
+}
+
+pub fn place(file: Option<&str>, line: Option<u32>) -> String {
+    let name = plain(
+        file.and_then(|file| file.rsplit('/').next())
+            .unwrap_or_default(),
+    );
+    match line {
+        Some(line) if file.is_some() => format!("{name}:{line}"),
+        _ => name,
+    }
+}
+
+/// Where a site is: its line or, without debug information, its address.
+fn position(site: &Site) -> Option<String> {
+    match (site.line, &site.object, site.offset) {
+        (Some(_), ..) => Some(place(site.file.as_deref(), site.line)),
+        (None, Some(object), Some(offset)) => Some(format!("{}+{offset:#x}", plain(object))),
+        _ => None,
+    }
+}
+
+/// `solve (solve.c:42)`.
+pub fn site(site: &Site) -> String {
+    let is_address = |function: &&String| {
+        site.object
+            .as_ref()
+            .is_some_and(|object| function.starts_with(&format!("{object}+0x")))
+    };
+    match (
+        site.function
+            .as_ref()
+            .filter(|function| !is_address(function)),
+        position(site),
+    ) {
+        (Some(function), Some(_)) if site.line.is_none() => format!(
+            "{} ({})",
+            brief(function),
+            plain(site.object.as_deref().unwrap_or_default())
+        ),
+        (Some(function), Some(position)) => format!("{} ({position})", brief(function)),
+        (Some(function), None) => brief(function),
+        (None, position) => position.unwrap_or_else(|| "an unknown place".to_owned()),
+    }
+}
+
+/// `MPI_Barrier, called from main (main.c:10)`.
+pub fn call_at(call: &str, at: &Site) -> String {
+    format!("{}, called from {}", plain(call), site(at))
+}
+
+/// `rank 3`, or `ranks 0-7, 12`. The numbers are in order.
+pub fn ranks_text(numbers: &[u32]) -> String {
+    let runs: Vec<&[u32]> = numbers
+        .chunk_by(|&a, &b| b.checked_sub(a).is_some_and(|step| step <= 1))
+        .collect();
+    let run_text = |run: &&[u32]| match run {
+        [first, .., last] if first != last => format!("{first}-{last}"),
+        _ => run[0].to_string(),
+    };
+    let shown: Vec<String> = runs.iter().take(MOST_RANGES).map(run_text).collect();
+    let hidden: usize = runs.iter().skip(MOST_RANGES).map(|run| run.len()).sum();
+    let rest = if hidden > 0 {
+        format!(" and {hidden} more")
+    } else {
+        String::new()
+    };
+    format!(
+        "{} {}{rest}",
+        if numbers.len() == 1 { "rank" } else { "ranks" },
+        shown.join(", ")
+    )
+}
+
+pub fn capitalised(text: &str) -> String {
+    let mut letters = text.chars();
+    letters
+        .next()
+        .into_iter()
+        .flat_map(char::to_uppercase)
+        .chain(letters)
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn numbers_keep_three_digits_across_a_unit() {
+        assert_eq!(
+            [0.0, 2.5e-6, 0.000_999_9, 0.0123, 0.999_9, 61.0].map(seconds),
+            ["0 s", "2.50 µs", "1.00 ms", "12.3 ms", "1.00 s", "61.0 s"]
+        );
+        assert_eq!([0, 999, 1_234_567].map(count), ["0", "999", "1,234,567"]);
+        assert_eq!(
+            [0, 1023, 102_400, u64::MAX].map(bytes),
+            ["0 B", "1023 B", "100 KiB", "16.0 EiB"]
+        );
+    }
+
+    #[test]
+    fn escape_sequences_become_text() {
+        assert_eq!(plain("a\u{1b}[2J\n\u{9b}é"), "a\\u{1b}[2J\\n\\u{9b}é");
+    }
+
+    #[test]
+    fn parameters_are_dropped_and_scopes_kept() {
+        assert_eq!(
+            brief("ns::Pair::compute(int, void (*)(int)) const"),
+            "ns::Pair::compute"
+        );
+        assert_eq!(
+            brief("(anonymous namespace)::solve"),
+            "(anonymous namespace)::solve"
+        );
+        assert_eq!(brief("MPI (unnamed call)"), "MPI (unnamed call)");
+    }
+
+    #[test]
+    fn thousands_of_ranks_fit_a_line() {
+        assert_eq!(ranks_text(&[3]), "rank 3");
+        assert_eq!(ranks_text(&[0, 1, 2, 5]), "ranks 0-2, 5");
+        assert_eq!(
+            ranks_text(&(0..2000).step_by(2).collect::<Vec<_>>()),
+            "ranks 0, 2, 4, 6, 8, 10 and 994 more"
+        );
+    }
+}
