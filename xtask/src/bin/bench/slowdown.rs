@@ -16,7 +16,7 @@ use crate::table::{Target, Unit, attempt, median, row};
 /// The span over which the budget holds.
 const TRACED_SECONDS: f64 = 2.0;
 const UNTRACED_SECONDS: f64 = 0.6;
-const PEER_SECONDS: f64 = 0.3;
+const PEER_SECONDS: f64 = 0.5;
 
 /// Each budget, and the options that ask for it.
 const BUDGETS: [(f64, &[&str]); 2] = [(0.02, &[]), (0.005, &["--budget", "0.5%"])];
