@@ -401,5 +401,4 @@ fn definition(symbol: &elf::Sym64<LE>) -> Option<Symbol> {
 }
 
 #[cfg(test)]
-#[path = "image/tests.rs"]
 mod tests;
