@@ -15,7 +15,8 @@ pub fn against_counter(rounds: usize) {
     let counter = [Program::new("pmpi_counter.c")
         .shared()
         .build(&Mpi::open_mpi())];
-    let (mut time_errors, mut wrong_counts) = (Vec::new(), Vec::new());
+    let (mut time_errors, mut with_tracing, mut wrong_counts) =
+        (Vec::new(), Vec::new(), Vec::new());
     for _ in 0..rounds {
         let stage = Stage::default();
         let mut job = mpirun(&stage, 2);
@@ -25,7 +26,10 @@ pub fn against_counter(rounds: usize) {
         for rank in 0..2 {
             let figures = stage.figures(&format!("counter.{rank}"));
             let time: f64 = by_call(&figures, ".time_s").map(|(_, time)| time).sum();
-            time_errors.push(report.part(rank, "mpi") / time - 1.0);
+            let (mpi, tracing) = (report.part(rank, "mpi"), report.part(rank, "tracing"));
+            time_errors.push(mpi / time - 1.0);
+            // The counter's clock runs around the probes, whose cost kpx keeps apart.
+            with_tracing.push((mpi + tracing) / time - 1.0);
             let calls = &report.rank(rank)["calls"];
             let wrong = by_call(&figures, ".count")
                 .filter(|&(call, count)| calls[call]["count"].as_f64() != Some(count));
@@ -37,6 +41,12 @@ pub fn against_counter(rounds: usize) {
         Atoms::Many.label()
     );
     row(&label, Unit::Percent, &time_errors, Target::Within(0.05));
+    row(
+        "The same with its `tracing` part added",
+        Unit::Percent,
+        &with_tracing,
+        Target::None,
+    );
     row(
         "Functions whose counts differ",
         Unit::Count,
