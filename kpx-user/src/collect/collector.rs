@@ -1,5 +1,8 @@
 //! Drains the rings into the processes, and keeps the probes in step with what the events say.
 
+mod budget;
+mod loading;
+
 use std::fs::File;
 
 use anyhow::Result;
@@ -19,11 +22,11 @@ use super::{Request, host};
 use crate::analysis::Analysis;
 use crate::job::discovery;
 use crate::probes::calibration::{self, Costs};
-use crate::probes::governor::{self, Governor, Shedding, Spending, Verdict};
+use crate::probes::governor::{self, Governor};
 use crate::probes::loader::{Probes, Ring, online_cpus};
 use crate::probes::placer::Placer;
-use crate::recording::{self, Content, Coverage, Progress, Warning, mark};
-use crate::runtimes::calls::{CALLS, FunctionId, Group, Mode, Operation};
+use crate::recording::{self, Content, Progress, Warning};
+use crate::runtimes::calls::{CALLS, FunctionId};
 use crate::runtimes::screening::Hazard;
 
 /// Events taken from one ring before the others, and the governor, get their turn.
@@ -257,7 +260,7 @@ impl Collector {
         match header.kind {
             kind::OUTSIDER => self.disarranged |= self.placer.stop_sharing(),
             kind::THREAD_START if pid == header.tid && !self.processes.contains_key(&pid) => {
-                drop(self.add_process(pid, Some(header.detail), time_ns))
+                self.add_process(pid, Some(header.detail), time_ns);
             }
             kind::PROCESS_END => self.end_process(pid, Some(header.detail as i32), time_ns),
             _ => {}
@@ -297,165 +300,6 @@ impl Collector {
         if let Some(process) = self.processes.remove(&pid) {
             self.disarranged |= process.target.loader.is_some();
             process.end(wait_status, time_ns, &mut self.tools);
-        }
-    }
-
-    fn survey_stale(&mut self) {
-        let started_ns = clock_ns(ClockId::CLOCK_THREAD_CPUTIME_ID);
-        let loaded_at_ns = self.loaded_at_ns.take();
-        let (mut surveyed, mut new_ranks) = (Vec::new(), Vec::new());
-        for (&pid, process) in self
-            .processes
-            .iter_mut()
-            .filter(|(_, process)| process.stale)
-        {
-            let (record, was_rank) = (process.record.clone(), process.target.library.is_some());
-            let had_loader = process.target.loader.is_some();
-            self.disarranged |= self.surveyor.survey(process);
-            // Until the loader's probe is in place, libraries come unannounced.
-            process.stale = !had_loader && process.target.loader.is_some();
-            if process.record != record {
-                process.write_record(&mut self.tools);
-            }
-            surveyed.push(pid);
-            if !was_rank && process.target.library.is_some() {
-                new_ranks.push(pid);
-            }
-        }
-        self.has_had_ranks |= !new_ranks.is_empty();
-        for process in self
-            .processes
-            .values_mut()
-            .filter(|process| surveyed.contains(&process.record.pid))
-        {
-            if process.target.library.is_some() || !self.has_had_ranks {
-                self.disarranged |= self.counters.assign(process, &mut self.tools);
-            }
-        }
-        if self.header.start_ns != 0 {
-            if self.disarranged {
-                self.arrange();
-            }
-            new_ranks
-                .into_iter()
-                .for_each(|pid| self.welcome(pid, loaded_at_ns));
-        }
-        self.setup_ns += clock_ns(ClockId::CLOCK_THREAD_CPUTIME_ID) - started_ns;
-        if self.header.start_ns != 0 && self.processes.values().any(|process| process.stale) {
-            self.loaded_at_ns = loaded_at_ns;
-            self.survey_stale();
-        }
-    }
-
-    /// Notes that a process has become a rank, and has its probes.
-    fn welcome(&mut self, pid: u32, loaded_at_ns: Option<u64>) {
-        let Some(process) = self.processes.get_mut(&pid) else {
-            return;
-        };
-        let now_ns = monotonic_ns();
-        process.mark(mark::Kind::MpiProbed, now_ns, &mut self.tools);
-        if std::mem::take(&mut process.target.settings.hold_at_load) != 0 {
-            self.probes.configure(pid, &process.target.settings);
-        } else if self.warned.insert("blind".to_owned()) {
-            let blind_ms = (now_ns - loaded_at_ns.unwrap_or(now_ns).min(now_ns)) as f64 / 1e6;
-            self.warn(format!("MPI was loaded after the attach, which leaves a blind interval until its probes are live: {blind_ms:.0} ms in process {pid}"));
-        }
-    }
-
-    /// For a process that launch mode holds: places its probes. Returns whether to hold it again.
-    pub fn prepare(&mut self, pid: u32) -> bool {
-        self.drain();
-        let Some(process) = self
-            .processes
-            .get_mut(&pid)
-            .filter(|process| process.target.library.is_none())
-        else {
-            self.catch_up();
-            return false;
-        };
-        if std::mem::replace(&mut process.target.settings.hold_at_load, 1) == 0 {
-            self.probes.configure(pid, &process.target.settings);
-        }
-        self.survey_stale();
-        self.catch_up();
-        self.processes
-            .get(&pid)
-            .is_some_and(|process| process.target.library.is_none())
-    }
-
-    fn govern(&mut self) {
-        let now_ns = self.unix_ns();
-        let Some(governor) = &mut self.governor else {
-            return;
-        };
-        let (mut worst_ns, mut total_ns, mut displaced_ns) = (0, 0, 0);
-        for thread in self
-            .processes
-            .values()
-            .flat_map(|process| process.threads.values())
-        {
-            worst_ns = thread.ledger.spent_ns.max(worst_ns);
-            total_ns += thread.ledger.spent_ns;
-            displaced_ns += thread.ledger.displaced_ns;
-        }
-        // Threads that share a CPU delay each other, and any displaced rank can delay all.
-        let cpus = self.header.host.as_ref().map_or(1, |host| host.cpus.len()) as u64;
-        let own_ns = worst_ns.max(total_ns / cpus);
-        let spending = Spending {
-            delay_ns: own_ns + displaced_ns.saturating_sub(self.setup_ns),
-            concentration: own_ns as f64 / total_ns.max(1) as f64,
-        };
-        let before = governor.shedding.clone();
-        if governor.review(now_ns, spending) == Verdict::NewPeriod {
-            self.setup_ns = 0;
-            for thread in self
-                .processes
-                .values_mut()
-                .flat_map(|process| process.threads.values_mut())
-            {
-                (thread.ledger.spent_ns, thread.ledger.displaced_ns) = (0, 0);
-            }
-        }
-        if governor.shedding != before {
-            let after = governor.shedding.clone();
-            self.change_coverage(&before, &after);
-        }
-    }
-
-    /// Records the change so that the span said to be probed was so in every process.
-    fn change_coverage(&mut self, before: &Shedding, after: &Shedding) {
-        let shutting_ns = monotonic_ns();
-        self.arrange();
-        let time_ns = if after.shut {
-            shutting_ns
-        } else {
-            monotonic_ns()
-        };
-        let mut shed_calls: Vec<u32> = after
-            .shed()
-            .filter_map(|function| Some(function.call_id()?.number()))
-            .collect();
-        shed_calls.dedup();
-        self.tools.sink.put(Content::Coverage(Coverage {
-            time_ns,
-            shed_calls,
-            shed_counters: after.shed().filter_map(FunctionId::counter).collect(),
-        }));
-
-        let unseen = || {
-            before
-                .shed()
-                .chain(after.shed())
-                .filter_map(FunctionId::call)
-        };
-        if unseen().any(|call| {
-            call.mode != Mode::Blocking && call.operation != Operation::Probe
-                || call.group() == Group::PointToPoint
-        }) {
-            let of_persistent_too = unseen().any(|call| call.mode == Mode::Persistent);
-            self.processes
-                .values_mut()
-                .for_each(|process| process.books.calls.lose_track(of_persistent_too));
         }
     }
 
@@ -563,6 +407,8 @@ impl Collector {
             .complaints()
             .into_iter()
             .for_each(|complaint| self.warn(complaint));
+        // Reading DWARF takes memory, which the rings no longer need.
+        self.rings.clear();
         let Tools {
             places, mut sink, ..
         } = self.tools;

@@ -10,8 +10,6 @@ use std::sync::Arc;
 use super::symbols::debug_info::DebugInfo;
 use crate::job::objects::Object;
 
-const MAX_TARGETS: usize = 1000;
-
 /// A function, or a line in one function. Its count is the sum of the hits at its addresses.
 #[derive(Clone)]
 pub struct CountTarget {
@@ -37,16 +35,9 @@ pub fn resolve(
                 .iter()
                 .map(|&object| (object, DebugInfo::load(object)))
         };
-        let targets = match file_and_line(pattern) {
-            Some((file, line)) => lines::resolve(file, line, each())?,
-            None => functions::resolve(pattern, each)?,
-        };
-        match targets.len() {
-            ..=MAX_TARGETS => Ok(targets),
-            found => Err(format!(
-                "`{pattern}` matches {found} functions, and at most {MAX_TARGETS} can be counted; \
-                 narrow the pattern"
-            )),
+        match file_and_line(pattern) {
+            Some((file, line)) => lines::resolve(file, line, each()),
+            None => functions::resolve(pattern, each),
         }
     };
     patterns.iter().map(resolve_one).collect()

@@ -2,16 +2,16 @@
 
 use std::sync::Arc;
 
-use kpx_common::capture::MAX_FUNCTIONS;
 use rustc_hash::FxHashMap;
 
 use super::count_targets::{self, CountTarget};
+use super::places::Detail;
 use super::process::Process;
 use super::stacks::Tools;
 use crate::job::objects::{Object, ObjectId};
 use crate::probes::CounterSite;
 use crate::recording::{Content, Counter};
-use crate::runtimes::calls::FunctionId;
+use crate::runtimes::calls::{FunctionId, MOST_COUNTERS};
 use crate::runtimes::library::Role;
 
 #[derive(Default)]
@@ -71,7 +71,11 @@ impl Counters {
                 .into_iter()
                 .zip(&mut self.matched)
         {
-            for target in result.unwrap_or_default() {
+            for target in result
+                .into_iter()
+                .flatten()
+                .take(MOST_COUNTERS as usize + 1)
+            {
                 *matched = true;
                 if found.iter().all(|known| {
                     (&known.addresses, &known.line) != (&target.addresses, &target.line)
@@ -91,13 +95,14 @@ impl Counters {
     fn define(&mut self, target: CountTarget, tools: &mut Tools) -> Option<Arc<CounterSite>> {
         let id = self.last_id + 1;
         let function = FunctionId::of_counter(id);
-        self.overflowed |= function.index() >= MAX_FUNCTIONS;
+        self.overflowed |= id > MOST_COUNTERS;
         if self.overflowed {
             return None;
         }
         self.last_id = id;
         let location = tools.places.location(
             Some((&target.object, *target.addresses.first()?)),
+            Detail::Lines,
             &mut tools.sink,
         );
         let (file, line) = target.line.unzip();
@@ -130,10 +135,7 @@ impl Counters {
             .filter_map(Result::err)
             .collect();
         if self.overflowed {
-            complaints.push(format!(
-                "--count matches more than {} functions and lines; narrow the patterns",
-                self.last_id
-            ));
+            complaints.push(format!("--count matches too many functions and lines: at most {MOST_COUNTERS} can be counted; narrow the pattern"));
         }
         complaints
     }

@@ -19,6 +19,7 @@ mod sink;
 mod stacks;
 mod survey;
 pub mod symbols;
+mod thread;
 pub mod unwind;
 
 pub use collector::Collector;

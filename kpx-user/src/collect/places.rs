@@ -1,5 +1,10 @@
 //! Gives objects, instructions and stacks their ids, and has them named in the background.
+//!
+//! Even an idle thread takes 0.4% of a busy CPU, and a library's DWARF can keep it going for a
+//! minute. So while tracing, only call sites get their lines. Sampled instructions get their
+//! function's name, in case the tracer is killed, and their lines and loops after the detach.
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 
@@ -8,14 +13,26 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::priority;
 use super::sink::Sink;
-use super::symbols::{Description, SourceFrame, Symbolizer};
+use super::symbols::{Description, SourceFrame, SymbolTables, Symbolizer};
 use crate::job::objects::{Object, ObjectId};
 use crate::recording::{self, Content, Frame, Location, Source, SourceLine};
 
 /// Recursion can make new stacks for ever; past this many, old ones are written again when met.
 const MOST_FRAMES: usize = 400_000;
 
-type Query = (u32, Arc<Object>, u64);
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Detail {
+    Function,
+    Lines,
+}
+
+#[derive(Clone)]
+struct Query {
+    location: u32,
+    object: Arc<Object>,
+    address: u64,
+    detail: Detail,
+}
 
 pub struct Places {
     objects: FxHashSet<ObjectId>,
@@ -26,6 +43,8 @@ pub struct Places {
     frames: FxHashMap<Frame, u32>,
     last_frame: u32,
     queries: Vec<Query>,
+    /// The locations that have no lines yet.
+    postponed: BTreeMap<u32, Query>,
     namer: Namer,
 }
 
@@ -42,11 +61,13 @@ impl Places {
         let thread = std::thread::Builder::new()
             .name("kpx-symbols".into())
             .spawn(move || {
-                let mut symbolizer = Symbolizer::default();
-                for (location, object, address) in inbox.iter().flatten() {
-                    outbox
-                        .send(source(location, symbolizer.describe(&object, address)))
-                        .ok();
+                let (mut tables, mut symbolizer) = (SymbolTables::default(), Symbolizer::default());
+                for query in inbox.iter().flatten() {
+                    let description = match query.detail {
+                        Detail::Function => tables.describe(&query.object, query.address),
+                        Detail::Lines => symbolizer.describe(&query.object, query.address),
+                    };
+                    outbox.send(source(query.location, description)).ok();
                 }
             })?;
         priority::set_idle(&thread, true);
@@ -58,6 +79,7 @@ impl Places {
             frames: FxHashMap::default(),
             last_frame: 0,
             queries: Vec::new(),
+            postponed: BTreeMap::new(),
             namer: Namer {
                 queries,
                 answers,
@@ -67,9 +89,17 @@ impl Places {
     }
 
     /// `address` is the object's own; all code outside objects shares one location.
-    pub fn location(&mut self, code: Option<(&Arc<Object>, u64)>, sink: &mut Sink) -> u32 {
+    pub fn location(
+        &mut self,
+        code: Option<(&Arc<Object>, u64)>,
+        detail: Detail,
+        sink: &mut Sink,
+    ) -> u32 {
         let key = code.map_or((None, 0), |(object, address)| (Some(object.id), address));
         if let Some(&id) = self.locations.get(&key) {
+            if detail == Detail::Lines {
+                self.queries.extend(self.postponed.remove(&id));
+            }
             return id;
         }
         if let Some((object, _)) = code.filter(|(object, _)| self.objects.insert(object.id)) {
@@ -82,8 +112,24 @@ impl Places {
         }
         let id = self.new_location(key.0.map_or(0, |object| object.0), key.1, sink);
         self.locations.insert(key, id);
-        self.queries
-            .extend(code.map(|(object, address)| (id, object.clone(), address)));
+        if let Some((object, address)) = code {
+            let query = Query {
+                location: id,
+                object: object.clone(),
+                address,
+                detail,
+            };
+            if detail == Detail::Function {
+                self.postponed.insert(
+                    id,
+                    Query {
+                        detail: Detail::Lines,
+                        ..query.clone()
+                    },
+                );
+            }
+            self.queries.push(query);
+        }
         id
     }
 
@@ -142,6 +188,9 @@ impl Places {
 
     /// Waits for the remaining names.
     pub fn finish(mut self, sink: &mut Sink) {
+        self.queries.retain(|query| query.detail == Detail::Lines);
+        self.queries
+            .extend(std::mem::take(&mut self.postponed).into_values());
         self.exchange(sink);
         priority::set_idle(&self.namer.thread, false);
         drop(self.namer.queries);

@@ -1,49 +1,24 @@
 //! Folds one process's events into records.
 
+mod sampling;
+
 use std::collections::BTreeMap;
 
-use kpx_common::events::{Blocked, Enter, Exit, Header, Named, Sample, kind, slot};
+use kpx_common::events::{Enter, Exit, Header, Named, Sample, kind, slot};
 use rustc_hash::FxHashMap;
 
 use super::blocking;
 use super::event::{self, decode};
-use super::ledger::{Cpu, Instrument, Ledger, Wait};
-use super::mpi::{Arrays, CallBook, CallLog, Invocation, OpenCall};
+use super::ledger::{Cpu, Instrument, Ledger};
+use super::mpi::{CallBook, Invocation};
 use super::stacks::{Code, Tools};
-use super::unwind::Snapshot;
+use super::thread::Thread;
 use crate::job::address_space::read_memory;
 use crate::probes::calibration::{CallCost, Costs};
 use crate::probes::placer::Target;
-use crate::recording::{self, Content, Hits, Interval, Mark, Samples, ThreadInterval, mark};
+use crate::recording::{self, Content, Hits, Interval, Mark, mark};
 use crate::runtimes::accessors;
 use crate::runtimes::calls::{FunctionId, Operation};
-
-pub struct Thread {
-    pub ledger: Ledger,
-    open: Option<OpenCall>,
-    arrays: Arrays,
-    log: CallLog,
-    /// By leaf frame.
-    samples: BTreeMap<u32, Samples>,
-    /// Whether the stack of its present wait has been looked at.
-    wait_examined: bool,
-    has_entered_mpi: bool,
-}
-
-impl Thread {
-    fn close(&mut self, tid: u32, time_ns: u64) -> ThreadInterval {
-        ThreadInterval {
-            tid,
-            samples: std::mem::take(&mut self.samples).into_values().collect(),
-            ..self.ledger.close(time_ns)
-        }
-    }
-
-    /// The link through which its present call came.
-    pub fn link(&self) -> Option<u16> {
-        self.open.as_ref().map(|open| open.enter.link)
-    }
-}
 
 /// What booking a call needs of its process.
 pub struct Books {
@@ -162,16 +137,7 @@ impl Process {
     }
 
     fn add_thread(&mut self, tid: u32, name: String, ledger: Ledger, tools: &mut Tools) {
-        let thread = Thread {
-            ledger,
-            open: None,
-            arrays: Arrays::default(),
-            log: CallLog::default(),
-            samples: BTreeMap::new(),
-            wait_examined: false,
-            has_entered_mpi: false,
-        };
-        self.threads.entry(tid).or_insert(thread);
+        self.threads.entry(tid).or_insert(Thread::new(ledger));
         self.name_thread(tid, name, tools);
     }
 
@@ -244,7 +210,10 @@ impl Process {
                 self.name_thread(header.tid, event::text(&decode::<Named>(bytes).name), tools)
             }
             kind::THREAD_END => self.end_thread(header.tid, time_ns, tools),
-            _ => schedule(self.threads.get_mut(&header.tid)?, header, bytes, costs),
+            _ => self
+                .threads
+                .get_mut(&header.tid)?
+                .schedule(header, bytes, costs),
         }
         None
     }
@@ -321,87 +290,6 @@ impl Process {
             Operation::Init => self.mark(mark::Kind::InitReturn, time_ns, tools),
             Operation::Finalize => self.mark(mark::Kind::FinalizeReturn, time_ns, tools),
             _ => {}
-        }
-    }
-
-    fn sample(&mut self, sample: &Sample, stack: &[u8], costs: &Costs, tools: &mut Tools) {
-        let Some(thread) = self.threads.get_mut(&sample.header.tid) else {
-            return;
-        };
-        thread.ledger.change(sample.header.time_ns, Cpu::Running);
-        thread.ledger.owe(Instrument::Sample, costs.sample_ns);
-        let code = &mut self.books.code;
-        let hijacked =
-            (sample.return_slot != 0).then_some((sample.return_slot, sample.return_address));
-        let snapshot = Snapshot {
-            ip: sample.instruction_pointer,
-            sp: sample.stack_pointer,
-            bp: sample.frame_pointer,
-            stack,
-            hijacked,
-        };
-        let in_probe = code.space.in_probe_page(snapshot.ip);
-        let mut frames = std::mem::take(&mut tools.frames);
-        let complete = tools.unwinder.unwind(&code.space, &snapshot, &mut frames);
-        let mut mpi = code.mpi_call(&frames);
-
-        // A call that was thrown or jumped out of has left the stack.
-        let has_left = |open: &OpenCall| {
-            snapshot.sp > open.enter.stack_pointer && complete && mpi.is_none() && !in_probe
-        };
-        if thread.open.as_ref().is_some_and(has_left) && !frames.contains(&sample.return_address) {
-            self.books.finish_call(thread, None, tools);
-        }
-        let inside = thread.open.is_some();
-        if let (Some(open), Some(mpi)) = (&thread.open, &mut mpi) {
-            mpi.call = Some(open.id);
-        }
-        // A sample that fell in the trap itself is the tracer's time, which is booked already.
-        let is_probed = |function: FunctionId| self.target.settings.gates[function.index()] != 0;
-        let in_trap = !inside
-            && thread.has_entered_mpi
-            && mpi.and_then(|mpi| mpi.leaf).is_some_and(is_probed);
-        if !in_probe && !in_trap && !frames.is_empty() {
-            let frame = self
-                .books
-                .code
-                .record_stack(&frames, complete, mpi, sample.python, tools);
-            let samples = thread.samples.entry(frame).or_insert(Samples {
-                frame,
-                outside: 0,
-                inside: 0,
-            });
-            *(if inside {
-                &mut samples.inside
-            } else {
-                &mut samples.outside
-            }) += 1;
-        }
-        tools.frames = frames;
-    }
-
-    /// A sleeping thread takes no samples, so only its stack can show that it sleeps inside MPI.
-    pub fn examine_sleepers(&mut self, tools: &mut Tools) {
-        let code = &mut self.books.code;
-        for (&tid, thread) in &mut self.threads {
-            if code.library.is_none()
-                || thread.wait_examined
-                || thread.open.is_some()
-                || !matches!(thread.ledger.cpu(), Cpu::Blocked(_))
-            {
-                continue;
-            }
-            thread.wait_examined = true;
-            if tools
-                .unwinder
-                .unwind_sleeper(&code.space, code.pid as i32, tid as i32, &mut tools.frames)
-                .is_some()
-                && code
-                    .mpi_call(&tools.frames)
-                    .is_some_and(|mpi| mpi.call.is_some())
-            {
-                thread.ledger.correct_wait(Wait::UnprobedMpi);
-            }
         }
     }
 
@@ -518,31 +406,5 @@ impl Process {
             .map(|(counter, count)| Hits { counter, count })
             .collect();
         tools.sink.put(Content::Interval(interval));
-    }
-}
-
-fn schedule(thread: &mut Thread, header: &Header, bytes: &[u8], costs: &Costs) {
-    let (ledger, time_ns) = (&mut thread.ledger, header.time_ns);
-    match header.kind {
-        kind::SWITCH_IN => {
-            ledger.switch_in(time_ns);
-            ledger.owe(Instrument::Switch, 2 * costs.switch_ns);
-        }
-        kind::WAKEUP => ledger.wake(time_ns),
-        kind::PREEMPTED if header.detail != 0 => ledger.change(time_ns, Cpu::Displaced),
-        kind::PREEMPTED => ledger.change(time_ns, Cpu::Runnable(Some(decode::<Named>(bytes).name))),
-        // The thread may have moved to another CPU meanwhile.
-        kind::DISPLACED if ledger.cpu() == Cpu::Displaced => {
-            ledger.change(time_ns, Cpu::Runnable(None))
-        }
-        kind::BLOCKED => {
-            let blocked: Blocked = decode(bytes);
-            ledger.change(
-                time_ns,
-                Cpu::Blocked(blocking::wait_of(blocked.syscall, blocked.arguments)),
-            );
-            thread.wait_examined = false;
-        }
-        _ => {}
     }
 }

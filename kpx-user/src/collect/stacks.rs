@@ -7,7 +7,7 @@ use kpx_common::python::Position;
 use rustc_hash::FxHashMap;
 
 use super::callee::callee_name;
-use super::places::Places;
+use super::places::{Detail, Places};
 use super::sink::Sink;
 use super::unwind::{Snapshot, Unwinder};
 use crate::job::address_space::AddressSpace;
@@ -35,7 +35,7 @@ struct Place {
     /// The probed function that it is in.
     function: Option<FunctionId>,
     /// Given only when needed, as MPI's insides are never recorded.
-    location: Option<u32>,
+    location: Option<(u32, Detail)>,
     /// What the call that ends here calls.
     callee: Option<Callee>,
 }
@@ -125,16 +125,18 @@ impl Code {
         })
     }
 
-    fn location(&mut self, address: u64, tools: &mut Tools) -> u32 {
-        if let Some(location) = self.place(address).location {
+    fn location(&mut self, address: u64, detail: Detail, tools: &mut Tools) -> u32 {
+        if let Some((location, known)) = self.place(address).location
+            && (known == detail || known == Detail::Lines)
+        {
             return location;
         }
         let code = self
             .space
             .locate(address)
             .map(|loaded| (&loaded.object, address.wrapping_sub(loaded.bias)));
-        let location = tools.places.location(code, &mut tools.sink);
-        self.place(address).location = Some(location);
+        let location = tools.places.location(code, detail, &mut tools.sink);
+        self.place(address).location = Some((location, detail));
         location
     }
 
@@ -157,8 +159,8 @@ impl Code {
         let mut caller = enter.return_address.wrapping_sub(1);
         let place = *self.place(caller);
         match (place.role, place.location) {
-            (Role::Program, Some(location)) => return Some(location),
-            (Role::Program, None) => {}
+            (Role::Program, Some((location, Detail::Lines))) => return Some(location),
+            (Role::Program, _) => {}
             (Role::Core | Role::Component, _) => return None,
             (Role::Binding, _) => {
                 if let Some(location) = self.script_location(enter.python, tools) {
@@ -183,7 +185,7 @@ impl Code {
                     .unwrap_or(caller);
             }
         }
-        Some(self.location(caller, tools))
+        Some(self.location(caller, Detail::Lines, tools))
     }
 
     /// Goes by the outermost frame of MPI, since the library calls libc, itself and the program.
@@ -277,7 +279,7 @@ impl Code {
             caller = tools.places.frame(frame, &mut tools.sink);
         };
         for &address in frames[mpi.map_or(0, |mpi| mpi.caller)..].iter().rev() {
-            push(self.location(address, tools), 0, tools);
+            push(self.location(address, Detail::Function, tools), 0, tools);
         }
         if let Some(mpi) = mpi {
             if let Some(location) = self.script_location(python, tools) {

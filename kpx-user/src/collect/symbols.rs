@@ -61,6 +61,29 @@ struct Known {
     loops: FxHashMap<u64, Loop>,
 }
 
+/// Names a function from the symbol table alone, which takes next to no time or memory.
+#[derive(Default)]
+pub struct SymbolTables(FxHashMap<ObjectId, Source>);
+
+impl SymbolTables {
+    pub fn describe(&mut self, object: &Object, address: u64) -> Description {
+        let source = self.0.entry(object.id).or_insert_with(|| Source {
+            info: DebugInfo::load(object),
+            dwarf: None,
+            context: None,
+        });
+        Description {
+            function_start: source
+                .info
+                .function_at(address)
+                .map(|function| function.start),
+            frames: source.frames(address),
+            declared_lines: Vec::new(),
+            loops: Vec::new(),
+        }
+    }
+}
+
 impl Symbolizer {
     pub fn describe(&mut self, object: &Object, address: u64) -> Description {
         let Known {

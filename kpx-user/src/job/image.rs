@@ -164,15 +164,6 @@ impl Image {
         segment.offset.checked_add(address - segment.address)
     }
 
-    pub fn address_of_offset(&self, offset: u64) -> Option<u64> {
-        self.segments.iter().find_map(|segment| {
-            let inside = offset
-                .checked_sub(segment.offset)
-                .filter(|&inside| inside < segment.size)?;
-            segment.address.checked_add(inside)
-        })
-    }
-
     /// The function that holds `address`, by the symbols, or else by the unwind tables.
     pub fn function_at(&self, address: u64) -> Option<Range<u64>> {
         let functions = self.functions.get_or_init(|| self.index_functions());

@@ -22,10 +22,10 @@ use crate::runtimes::calls::{FunctionId, Group};
 pub const PERIOD_NS: u64 = 1_000_000_000;
 /// The share of the budget that is planned for. The rest covers the delay in closing a window, and
 /// the caches that a probe leaves cold, which calibration cannot see.
-const PLANNED: f64 = 0.7;
+const PLANNED: f64 = 0.8;
 /// Shares of the allowance: what the functions that keep their probes may use, what a function must
 /// use to be worth shedding, and what is left for windows whatever else goes on.
-const STEADY: f64 = 0.25;
+const STEADY: f64 = 0.35;
 const NEGLIGIBLE: f64 = 0.01;
 const LEAST_WINDOW: f64 = 0.15;
 /// The overspending, with the window shut, at which more is shed.
@@ -34,7 +34,7 @@ const OVERRUN: f64 = 1.15;
 /// Prime, so that sampling cannot lock onto a program's own period.
 const SAMPLE_RATES: [u64; 11] = [199, 151, 101, 73, 47, 31, 19, 11, 7, 3, 2];
 /// The share of the budget for sampling.
-const SAMPLING: f64 = 0.25;
+const SAMPLING: f64 = 0.3;
 /// Sampling without a budget is as fine as under this one.
 const EXACT_SAMPLING_BUDGET: f64 = 0.02;
 /// The collector's work on one sample, and on a second in which nothing happens.

@@ -2,9 +2,10 @@
 
 use std::os::unix::fs::MetadataExt;
 
-use anyhow::{Context, Result, anyhow, ensure};
-use btfparse::{Offset, Readable, TypeInformation};
+use anyhow::{Context, Result, ensure};
 use kpx_common::settings::KernelOffsets;
+
+use super::btf::Btf;
 
 const BTF_PATH: &str = "/sys/kernel/btf/vmlinux";
 const INITIAL_PID_NAMESPACE: u64 = 0xefff_fffc;
@@ -43,15 +44,6 @@ pub fn pid_namespace() -> Result<u32> {
     })
 }
 
-struct Bytes(Vec<u8>);
-
-impl Readable for Bytes {
-    fn read(&self, offset: u64, buffer: &mut [u8]) -> btfparse::Result<()> {
-        let mut rest = self.0.get(offset as usize..).unwrap_or_default();
-        Ok(std::io::Read::read_exact(&mut rest, buffer)?)
-    }
-}
-
 pub fn offsets(without: &[Feature]) -> Result<KernelOffsets> {
     let missing = || {
         format!(
@@ -59,24 +51,14 @@ pub fn offsets(without: &[Feature]) -> Result<KernelOffsets> {
         )
     };
     ensure!(!without.contains(&Feature::Btf), missing());
-    let bytes = Bytes(std::fs::read(BTF_PATH).with_context(missing)?);
-    let types = TypeInformation::new(&bytes)
-        .map_err(|error| anyhow!("{error:?}"))
-        .with_context(missing)?;
-    let field = |structure: &str, path: &str| match types
-        .id_of(structure)
-        .map(|id| types.offset_of(id, path))
-    {
-        Some(Ok((_, Offset::ByteOffset(offset)))) => Ok(offset),
-        _ => Err(anyhow!(
-            "this kernel's {structure} has no field {path}; please report its version"
-        )),
+    let bytes = std::fs::read(BTF_PATH).with_context(missing)?;
+    let types = Btf::parse(&bytes).with_context(missing)?;
+    let field = |structure: &str, path: &str| {
+        types.offset_of(structure, path).with_context(|| {
+            format!("this kernel's {structure} has no field {path}; please report its version")
+        })
     };
     let task = |path| field("task_struct", path);
-    let upid_size = types
-        .id_of("upid")
-        .and_then(|id| types.size_of(id).ok())
-        .with_context(missing)?;
     Ok(KernelOffsets {
         task_pid: task("pid")?,
         task_tgid: task("tgid")?,
@@ -92,7 +74,7 @@ pub fn offsets(without: &[Feature]) -> Result<KernelOffsets> {
         mm_start_stack: field("mm_struct", "start_stack")?,
         pid_level: field("pid", "level")?,
         pid_numbers: field("pid", "numbers")?,
-        upid_size: upid_size as u32,
+        upid_size: types.size_of("upid").with_context(missing)?,
         upid_namespace: field("upid", "ns")?,
         namespace_inode: field("pid_namespace", "ns.inum")?,
     })

@@ -1,5 +1,6 @@
 //! Loads the probes, decides where they go, attaches them and governs their cost.
 
+mod btf;
 pub mod calibration;
 pub mod governor;
 mod kernel;

@@ -244,6 +244,8 @@ pub fn stem(symbol: &str) -> Option<String> {
     Some(stem.to_owned())
 }
 
+pub const MOST_COUNTERS: u32 = 1000;
+
 /// What a probe sits on: a call's plain or large-count form or, past those, a counter.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct FunctionId(pub u16);
@@ -379,7 +381,7 @@ mod tests {
 
     #[test]
     fn a_thousand_counters_fit_beside_the_calls() {
-        assert!(FunctionId::of_counter(1000).index() < MAX_FUNCTIONS);
+        assert!(FunctionId::of_counter(MOST_COUNTERS).index() < MAX_FUNCTIONS);
         assert_eq!(FunctionId::of_counter(7).counter(), Some(7));
     }
 

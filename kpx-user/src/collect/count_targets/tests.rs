@@ -144,18 +144,3 @@ fn says_why_nothing_can_be_counted() {
     program.shell("strip --strip-debug program");
     assert!(refusal("a.c:9").starts_with("no debug information for a.c:9"));
 }
-
-#[test]
-fn refuses_too_many_functions() {
-    let source: String = (0..=MAX_TARGETS)
-        .map(|n| format!("void step{n}(void) {{}}"))
-        .collect();
-    let program = Program::build("gcc -shared", "a.c", &source);
-    assert!(
-        targets(&program, "step*")
-            .err()
-            .unwrap()
-            .contains("matches 1001 functions")
-    );
-    assert_eq!(targets(&program, "step?").unwrap().len(), 10);
-}

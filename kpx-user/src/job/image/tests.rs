@@ -51,9 +51,10 @@ fn finds_the_functions_of_a_stripped_library() {
         image.unwind_entry_at(address + 1),
         Some(address..address + size)
     );
+    let offset = image.file_offset(address).unwrap() as usize;
     assert_eq!(
-        image.address_of_offset(image.file_offset(address).unwrap()),
-        Some(address)
+        image.data()[offset..][..8],
+        image.bytes_at(address).unwrap()[..8]
     );
     assert_eq!(image.symbol("getenv_"), None);
 }
