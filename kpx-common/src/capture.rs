@@ -58,7 +58,7 @@ pub struct Side {
 }
 
 /// Which arguments of a function the probes follow, by position.
-#[repr(C)]
+#[repr(C, align(8))]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Capture {
     pub arguments: u8,
@@ -79,6 +79,11 @@ pub struct Capture {
     pub status: u8,
     /// Non-zero if the call installs code that may unwind through MPI.
     pub forbids_return_probes: u8,
+    /// Non-zero if no byte count depends on the communicator's shape, so that the thread's last
+    /// reading of the same handle will do. Any other call discards that reading.
+    pub reuses_shape: u8,
+    /// Fills the last word, since the probes copy by words.
+    pub unused: [u8; 2],
 }
 
 impl Capture {
@@ -102,6 +107,8 @@ impl Capture {
             outputs: [ABSENT; 3],
             status: ABSENT,
             forbids_return_probes: 0,
+            reuses_shape: 0,
+            unused: [0; 2],
         }
     };
 }

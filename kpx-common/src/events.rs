@@ -14,6 +14,7 @@ pub const RED_ZONE: u64 = 128;
 pub const SAMPLE_STACK_BYTES: usize = 28 << 10;
 /// The stack copied to find the caller of a language binding.
 pub const CALLER_STACK_BYTES: u64 = 4096;
+pub const WARM_NS: u64 = 10_000;
 pub const STATUS_WORDS: usize = 8;
 /// The signal that stops a launched process at a library load. Its default action is none, so
 /// the process goes on if the tracer dies.
@@ -24,7 +25,7 @@ pub mod kind {
     pub const ENTER: u16 = 1;
     pub const EXIT: u16 = 2;
     pub const ARRAY: u16 = 3;
-    /// A counted instruction ran.
+    /// A counted instruction ran; `detail` is as `Enter::warm_up_ns`.
     pub const HIT: u16 = 4;
     pub const SWITCH_IN: u16 = 5;
     pub const WAKEUP: u16 = 6;
@@ -82,6 +83,9 @@ pub struct Enter {
     pub frame_pointer: u64,
     pub python: Position,
     pub handle_in: u64,
+    /// How long the probe's first, fixed steps took, which shows how cold the caches are. It is 0
+    /// within `WARM_NS` of the thread's last call, to spare a tight loop the clock.
+    pub warm_up_ns: u64,
     pub sides: [SideBytes; 2],
     pub shape: Shape,
     pub link: u16,
@@ -150,4 +154,12 @@ pub struct Sample {
     pub return_slot: u64,
     pub return_address: u64,
     pub python: Position,
+}
+
+/// An event's structure; the fields that the probe left off are zero.
+pub fn decode<T: Pod>(bytes: &[u8]) -> T {
+    let mut event = T::zeroed();
+    let length = bytes.len().min(size_of::<T>());
+    bytemuck::bytes_of_mut(&mut event)[..length].copy_from_slice(&bytes[..length]);
+    event
 }

@@ -41,8 +41,8 @@ pub struct Settings {
     pub pid_namespace: u32,
     pub tracer_pid: u32,
     pub rings: u32,
-    /// The tracer is woken each time that a ring fills by another `1 << wake_shift` bytes.
-    pub wake_shift: u32,
+    /// A thread wakes the tracer after this many probes, so that the governor can act in time.
+    pub wake_every: u32,
 }
 
 #[repr(C)]
@@ -50,6 +50,13 @@ pub struct Settings {
 pub struct AddressRange {
     pub start: u64,
     pub length: u64,
+}
+
+impl AddressRange {
+    #[inline(always)]
+    pub fn contains(&self, address: u64) -> bool {
+        address.wrapping_sub(self.start) < self.length
+    }
 }
 
 /// A watched process.
@@ -60,6 +67,8 @@ pub struct ProcessSettings {
     pub python: Interpreter,
     /// Code that calls MPI on the program's behalf; the call site lies further up the stack.
     pub bindings: [AddressRange; MAX_BINDINGS],
+    /// Where predefined objects lie. They are never freed, so their sizes can be remembered.
+    pub predefined: [AddressRange; 2],
     pub handle_bytes: u16,
     pub status_bytes: u16,
     /// Non-zero to stop the process, for its ptracer, when it loads a library.

@@ -4,10 +4,9 @@
 use core::ffi::c_void;
 
 use aya_ebpf::helpers::generated;
-use bytemuck::Zeroable;
 use kpx_common::capture::{Capture, MAX_ARGUMENTS, MAX_NEIGHBOURS, Side, span};
 use kpx_common::events::{
-    Array, CALLER_STACK_BYTES, Enter, Exit, Header, RED_ZONE, SideBytes, UNKNOWN_BYTES, kind, slot,
+    Array, CALLER_STACK_BYTES, Enter, Header, RED_ZONE, SideBytes, UNKNOWN_BYTES, kind, slot,
 };
 use kpx_common::handles::Shape;
 use kpx_common::python::Position;
@@ -15,7 +14,7 @@ use kpx_common::settings::ProcessSettings;
 
 use super::maps::ThreadState;
 use super::memory::{PAGE_BYTES, copy_user, opaque, user, user_sized};
-use super::output::{send_array, send_prefix};
+use super::output::{Wake, send_array, send_prefix};
 use super::registers::{ARGUMENTS, RETURN_ADDRESS_BYTES, Registers};
 use super::task::Task;
 
@@ -51,19 +50,39 @@ pub fn copy_on_entry(
             call.stack_pointer + RETURN_ADDRESS_BYTES,
         );
     }
-    describe_handles(call, process, capture);
+    copy_requests(call, process, capture);
+    read_shape(state, process, capture);
     measure_side(state, process, capture, 0);
     measure_side(state, process, capture, 1);
     locate_caller(&mut state.enter, process);
 }
 
-#[inline(never)]
-fn describe_handles(call: &mut Enter, process: &ProcessSettings, capture: &Capture) {
-    let handle_bytes = u64::from(process.handle_bytes);
-    call.shape = match argument(call, capture.communicator) {
-        Some(communicator) => process.layout.shape(communicator, &user::<u64>),
-        None => Shape::UNKNOWN,
+/// A read of user memory costs as much as a whole map lookup, and a shape takes several.
+#[inline(always)]
+fn read_shape(state: &mut ThreadState, process: &ProcessSettings, capture: &Capture) {
+    if capture.reuses_shape == 0 {
+        state.shaped = 0;
+    }
+    state.enter.shape = match argument(&state.enter, capture.communicator) {
+        Some(communicator) if communicator != 0 => {
+            if communicator != state.shaped {
+                reshape(state, process, communicator);
+            }
+            state.shape
+        }
+        _ => Shape::UNKNOWN,
     };
+}
+
+#[inline(never)]
+fn reshape(state: &mut ThreadState, process: &ProcessSettings, communicator: u64) {
+    state.shape = process.layout.shape(communicator, &user::<u64>);
+    state.shaped = communicator;
+}
+
+#[inline(always)]
+fn copy_requests(call: &mut Enter, process: &ProcessSettings, capture: &Capture) {
+    let handle_bytes = u64::from(process.handle_bytes);
     call.handle_in = pointer(call, capture.handle_in)
         .and_then(|address| user_sized(address, handle_bytes))
         .unwrap_or(0);
@@ -89,17 +108,17 @@ fn send_list(call: &Enter, capture: &Capture, position: u8, slot: u16, element_b
     }
 }
 
-#[inline(never)]
+#[inline(always)]
 fn locate_caller(call: &mut Enter, process: &ProcessSettings) {
-    call.python = Position::zeroed();
+    call.python.code = 0;
     let caller = call.return_address;
-    if !process
-        .bindings
-        .iter()
-        .any(|code| caller.wrapping_sub(code.start) < code.length)
-    {
-        return;
+    if process.bindings.iter().any(|code| code.contains(caller)) {
+        look_past_binding(call, process);
     }
+}
+
+#[inline(never)]
+fn look_past_binding(call: &mut Enter, process: &ProcessSettings) {
     if let Some(position) = python_position(process) {
         call.python = position;
         return;
@@ -152,7 +171,19 @@ fn measure_side(
 ) {
     let side = &capture.sides[direction];
     let bytes = match argument(&state.enter, side.datatype) {
-        Some(handle) => datatype_size(process, handle),
+        Some(handle) if handle != 0 && handle == state.sized.0 => state.sized.1,
+        Some(handle) => {
+            let size = datatype_size(process, handle);
+            if size != UNKNOWN_BYTES
+                && process
+                    .predefined
+                    .iter()
+                    .any(|objects| objects.contains(handle))
+            {
+                state.sized = (handle, size);
+            }
+            size
+        }
         None => UNKNOWN_BYTES,
     };
     state.enter.sides[direction] = SideBytes {
@@ -208,7 +239,12 @@ fn measure_vector(walk: &mut VectorWalk, side: &Side, slot: u16) {
             },
             length: measured * 8,
         };
-        send_prefix(list, size_of::<Array>() as u64 + measured * 8, call.pid);
+        send_prefix(
+            list,
+            size_of::<Array>() as u64 + measured * 8,
+            call.pid,
+            Wake::IfFilling,
+        );
     }
 }
 
@@ -244,11 +280,21 @@ extern "C" fn measure_element(index: u64, walk: &mut VectorWalk) -> i64 {
     0
 }
 
-#[inline(never)]
-pub fn copy_on_exit(exit: &mut Exit, call: &Enter, process: &ProcessSettings, capture: &Capture) {
+#[inline(always)]
+pub fn copy_on_exit(state: &mut ThreadState) {
+    let ThreadState {
+        exit,
+        enter: call,
+        capture,
+        ..
+    } = state;
+    // Zeroing a run of fields would become a byte-wise loop.
+    let zero = opaque(0);
+    (exit.handle, exit.flag, exit.index, exit.has_status) =
+        (zero, zero as i32, zero as i32, zero as u32);
     let [handle, flag, index] = capture.outputs;
     if let Some(address) = pointer(call, handle) {
-        exit.handle = user_sized(address, process.handle_bytes.into()).unwrap_or(0);
+        exit.handle = user_sized(address, state.handle_bytes.into()).unwrap_or(0);
     }
     if let Some(address) = pointer(call, flag) {
         exit.flag = user(address).unwrap_or(0);
@@ -259,7 +305,7 @@ pub fn copy_on_exit(exit: &mut Exit, call: &Enter, process: &ProcessSettings, ca
     if let Some(address) = pointer(call, index) {
         exit.index = user(address).unwrap_or(-1);
     }
-    let status_bytes = u64::from(process.status_bytes);
+    let status_bytes = u64::from(state.status_bytes);
     if let Some(address) = pointer(call, capture.status) {
         let status: &mut [u8] = bytemuck::cast_slice_mut(&mut exit.status);
         let length = status.len().min(opaque(status_bytes) as usize);

@@ -6,20 +6,20 @@ use core::mem::offset_of;
 
 use aya_ebpf::bindings::BPF_NOEXIST;
 use aya_ebpf::helpers::generated;
-use bytemuck::Zeroable;
 use kpx_common::capture::{Cookie, role};
-use kpx_common::events::{Enter, Exit, Header, kind};
+use kpx_common::events::{Enter, Exit, Header, WARM_NS, kind};
 use kpx_common::settings::ProcessSettings;
 
 use super::arguments;
-use super::maps::{CAPTURES, NEW_THREAD, THREADS, ThreadState, thread_state, watched};
+use super::maps::{CAPTURES, NEW_THREAD, THREADS, ThreadState, setting, thread_state, watched};
 use super::memory::{PAGE_BYTES, user};
-use super::output::{announce, count_loss, header, now, send, send_prefix};
+use super::output::{Wake, announce, count_loss, header, now, send, send_prefix};
 use super::registers::{self, RETURN_ADDRESS_BYTES, Registers};
 use super::task::Ids;
 
 const WANT_RETURN: u32 = 0;
 const DECLINE_RETURN: u32 = 1;
+const CALLS_PER_FILL_CHECK: u32 = 64;
 const SCREENING_NS: u64 = 100_000_000;
 const MAX_LOOP_ROUNDS: u32 = 1 << 23;
 
@@ -56,6 +56,7 @@ fn on_call(context: *mut c_void) -> u32 {
 /// Returns whether the call's exit is wanted.
 #[inline(always)]
 fn enter(registers: Registers, ids: Ids, cookie: Cookie) -> Option<bool> {
+    let started_ns = now();
     let Some(process) = watched(ids.pid) else {
         send(&header(kind::OUTSIDER, Ids { pid: 0, tid: 0 }, 0, 0), 0);
         return None;
@@ -63,14 +64,16 @@ fn enter(registers: Registers, ids: Ids, cookie: Cookie) -> Option<bool> {
     if *process.gates.get(usize::from(cookie.function))? != cookie.link {
         return None;
     }
+    let Some(state) = state_of(ids.tid) else {
+        count_loss(ids.pid);
+        return None;
+    };
     if cookie.role == role::COUNT {
-        send(
-            &Header {
-                subject: cookie.function,
-                ..header(kind::HIT, ids, 0, now())
-            },
-            ids.pid,
-        );
+        let hit = Header {
+            subject: cookie.function,
+            ..header(kind::HIT, ids, (now() - started_ns) as u32, started_ns)
+        };
+        send_prefix(&hit, size_of::<Header>() as u64, ids.pid, next_wake(state));
         return None;
     }
     let capture = CAPTURES.get(cookie.function.into())?;
@@ -78,10 +81,6 @@ fn enter(registers: Registers, ids: Ids, cookie: Cookie) -> Option<bool> {
         await_screening(process, ids);
         return None;
     }
-    let Some(state) = state_of(ids.tid) else {
-        count_loss(ids.pid);
-        return None;
-    };
     let stack_pointer = registers.get(registers::STACK_POINTER) + u64::from(cookie.stack_depth);
     if is_nested(state, process, stack_pointer, cookie.function) {
         return None;
@@ -92,7 +91,7 @@ fn enter(registers: Registers, ids: Ids, cookie: Cookie) -> Option<bool> {
     let number = event.header.detail.wrapping_add(1);
     event.header = Header {
         subject: cookie.function,
-        ..header(kind::ENTER, ids, number, 0)
+        ..header(kind::ENTER, ids, number, started_ns)
     };
     event.stack_pointer = stack_pointer;
     event.frame_pointer = registers.get(registers::FRAME_POINTER);
@@ -100,15 +99,32 @@ fn enter(registers: Registers, ids: Ids, cookie: Cookie) -> Option<bool> {
         Some(register) => registers.get(register),
         None => user(stack_pointer).unwrap_or(0),
     };
+    let is_warm = started_ns - state.exit.header.time_ns < WARM_NS;
+    event.warm_up_ns = if is_warm { 0 } else { now() - started_ns };
     event.link = cookie.link;
     event.timed = timed.into();
     arguments::copy_on_entry(registers, state, process, capture);
 
     state.in_call = timed.into();
-    state.enter.header.time_ns = now();
+    (state.capture, state.handle_bytes, state.status_bytes) =
+        (*capture, process.handle_bytes, process.status_bytes);
     let bytes = offset_of!(Enter, arguments) as u64 + 8 * u64::from(capture.arguments);
-    send_prefix(&state.enter, bytes, ids.pid);
+    let wake = next_wake(state);
+    send_prefix(&state.enter, bytes, ids.pid, wake);
     Some(timed)
+}
+
+#[inline(always)]
+fn next_wake(state: &mut ThreadState) -> Wake {
+    state.unannounced += 1;
+    if state.unannounced >= setting!(wake_every) {
+        state.unannounced = 0;
+        Wake::Now
+    } else if state.unannounced.is_multiple_of(CALLS_PER_FILL_CHECK) {
+        Wake::IfFilling
+    } else {
+        Wake::Never
+    }
 }
 
 /// A process that screening passed is making an error handler, and its next call may throw. The
@@ -184,21 +200,18 @@ fn exit(registers: Registers, ids: Ids, entry_stack_pointer: u64) -> Option<()> 
         return None;
     }
     state.in_call = 0;
-    let process = watched(ids.pid)?;
-    let capture = CAPTURES.get(state.enter.header.subject.into())?;
-    let mut event = Exit::zeroed();
-    event.header = Header {
+    state.exit.header = Header {
         kind: kind::EXIT,
         time_ns,
         ..state.enter.header
     };
-    event.result = registers.get(registers::RESULT) as i32;
-    arguments::copy_on_exit(&mut event, &state.enter, process, capture);
-    let bytes = if event.has_status == 0 {
+    state.exit.result = registers.get(registers::RESULT) as i32;
+    arguments::copy_on_exit(state);
+    let bytes = if state.exit.has_status == 0 {
         offset_of!(Exit, status)
     } else {
         size_of::<Exit>()
     };
-    send_prefix(&event, bytes as u64, ids.pid);
+    send_prefix(&state.exit, bytes as u64, ids.pid, Wake::Never);
     Some(())
 }

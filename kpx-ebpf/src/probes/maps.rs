@@ -4,7 +4,8 @@ use aya_ebpf::bindings::BPF_F_NO_PREALLOC;
 use aya_ebpf::btf_maps::{Array, ArrayOfMaps, HashMap, RingBuf};
 use aya_ebpf::macros::btf_map;
 use kpx_common::capture::{Capture, MAX_FUNCTIONS, MAX_NEIGHBOURS};
-use kpx_common::events::{self, Enter, Header, SideBytes};
+use kpx_common::events::{self, Enter, Exit, Header, SideBytes};
+use kpx_common::handles::Shape;
 use kpx_common::settings::{MAX_RINGS, ProcessSettings, RING_BYTES, Settings};
 
 const ON_DEMAND: usize = BPF_F_NO_PREALLOC as usize;
@@ -29,7 +30,19 @@ pub struct VectorProgress {
 #[repr(C)]
 pub struct ThreadState {
     pub enter: Enter,
-    pub in_call: u64,
+    pub in_call: u32,
+    /// Probes since the thread last woke the tracer.
+    pub unannounced: u32,
+    /// A predefined datatype, or 0, and its size.
+    pub sized: (u64, u64),
+    /// The communicator that `shape` describes; 0 for none.
+    pub shaped: u64,
+    pub shape: Shape,
+    /// These three spare the exit its map lookups.
+    pub handle_bytes: u16,
+    pub status_bytes: u16,
+    pub capture: Capture,
+    pub exit: Exit,
     pub vector: VectorProgress,
     pub neighbours: NeighbourBytes,
 }

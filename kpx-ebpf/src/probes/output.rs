@@ -5,13 +5,13 @@ use core::ffi::c_void;
 use aya_ebpf::bindings::{BPF_NOEXIST, BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP};
 use aya_ebpf::helpers::generated;
 use kpx_common::events::{Array, Header, kind};
+use kpx_common::settings::RING_BYTES;
 
 use super::maps::{LOST, RINGS, Ring, setting};
 use super::memory::{copy_user, opaque};
 use super::task::Ids;
 
-/// The kernel's own header before each record.
-const RECORD_OVERHEAD: u64 = 8;
+const FILL_MARK: u64 = RING_BYTES as u64 / 8;
 
 #[inline(always)]
 pub fn now() -> u64 {
@@ -31,31 +31,29 @@ pub fn header(kind: u16, ids: Ids, detail: u32, time_ns: u64) -> Header {
     }
 }
 
+/// When an event wakes the tracer. A wake-up costs more than ten probes.
+#[derive(Clone, Copy)]
+pub enum Wake {
+    Now,
+    IfFilling,
+    Never,
+}
+
 #[inline(always)]
 pub fn send<T>(event: &T, pid: u32) {
-    send_prefix(event, size_of::<T>() as u64, pid);
+    send_prefix(event, size_of::<T>() as u64, pid, Wake::IfFilling);
+}
+
+#[inline(always)]
+pub fn announce<T>(event: &T, pid: u32) {
+    send_prefix(event, size_of::<T>() as u64, pid, Wake::Now);
 }
 
 /// Sends the first `bytes` of an event.
 #[inline(always)]
-pub fn send_prefix<T>(event: &T, bytes: u64, pid: u32) {
-    write(event, bytes, pid, false);
-}
-
-/// Sends an event, and wakes the tracer for it.
-#[inline(always)]
-pub fn announce<T>(event: &T, pid: u32) {
-    write(event, size_of::<T>() as u64, pid, true);
-}
-
-#[inline(always)]
-fn write<T>(event: &T, bytes: u64, pid: u32, urgent: bool) {
+pub fn send_prefix<T>(event: &T, bytes: u64, pid: u32, wake: Wake) {
     let Some(ring) = ring_of(pid) else { return };
-    let flags = if urgent {
-        BPF_RB_FORCE_WAKEUP.into()
-    } else {
-        wakeup(ring, bytes)
-    };
+    let flags = wakeup(ring, wake);
     let bytes = bytes.min(size_of::<T>() as u64);
     let event = core::ptr::from_ref(event).cast_mut().cast();
     // SAFETY: `event` holds at least `bytes` bytes, which the helper only reads.
@@ -85,7 +83,7 @@ fn send_array_in<const N: usize>(call: &Header, slot: u16, address: u64, length:
     let Some(ring) = ring_of(call.pid) else {
         return;
     };
-    let flags = wakeup(ring, size_of::<Record<N>>() as u64);
+    let flags = wakeup(ring, Wake::IfFilling);
     let Some(mut entry) = ring.reserve_untyped::<Record<N>>(0) else {
         return count_loss(call.pid);
     };
@@ -121,14 +119,18 @@ fn as_map(ring: &Ring) -> *mut c_void {
     core::ptr::from_ref(ring).cast_mut().cast()
 }
 
-/// Wakes the tracer only when this record crosses a fill mark: a wake-up costs more than a probe.
 #[inline(always)]
-fn wakeup(ring: &Ring, bytes: u64) -> u64 {
-    // SAFETY: `ring` is a ring buffer map.
-    let filled = unsafe { generated::bpf_ringbuf_query(as_map(ring), BPF_RB_AVAIL_DATA.into()) };
-    let after = filled + bytes.next_multiple_of(8) + RECORD_OVERHEAD;
-    let crosses = (filled ^ after) >> setting!(wake_shift) != 0;
-    (if crosses {
+fn wakeup(ring: &Ring, wake: Wake) -> u64 {
+    let wakes = match wake {
+        Wake::Now => true,
+        Wake::Never => false,
+        // SAFETY: `ring` is a ring buffer map.
+        Wake::IfFilling => {
+            (unsafe { generated::bpf_ringbuf_query(as_map(ring), BPF_RB_AVAIL_DATA.into()) })
+                > FILL_MARK
+        }
+    };
+    (if wakes {
         BPF_RB_FORCE_WAKEUP
     } else {
         BPF_RB_NO_WAKEUP

@@ -10,7 +10,7 @@ use kpx_common::events::{RED_ZONE, SAMPLE_STACK_BYTES, Sample, kind};
 use super::arguments::python_position;
 use super::maps::{thread_state, watched};
 use super::memory::{PAGE_BYTES, copy_user, opaque};
-use super::output::{header, now, send_prefix};
+use super::output::{Wake, header, now, send_prefix};
 use super::registers::{FRAME_POINTER, INSTRUCTION_POINTER, STACK_POINTER};
 use super::task::{Ids, Task};
 
@@ -51,6 +51,7 @@ fn on_timer(_context: PerfEventContext) -> Option<()> {
         scratch,
         opaque(size_of::<Sample>() as u64 + copied),
         ids.pid,
+        Wake::IfFilling,
     );
     Some(())
 }

@@ -32,6 +32,9 @@ use crate::runtimes::screening::Hazard;
 /// Events taken from one ring before the others, and the governor, get their turn.
 const TURN_EVENTS: usize = 50_000;
 
+/// The least budget that leaves room for naming places while the job runs.
+const NAMING_BUDGET: f64 = 0.015;
+
 pub struct Collector {
     probes: Probes,
     pub rings: Vec<Ring>,
@@ -59,8 +62,9 @@ pub struct Collector {
 impl Collector {
     pub fn new(request: &Request) -> Result<Self> {
         let (mut probes, mut rings) =
-            Probes::load(governor::wake_bytes(request.budget), &request.without)?;
+            Probes::load(governor::wake_every(request.budget), &request.without)?;
         let costs = calibration::measure(&mut probes, &mut rings)?;
+
         let cpus = online_cpus()?;
         let header = recording::Header {
             format: recording::FORMAT,
@@ -86,7 +90,7 @@ impl Collector {
             surveyor: Surveyor::new(request.never_return_probes),
             counters: Counters::new(request.count.clone()),
             tools: Tools {
-                places: Places::new()?,
+                places: Places::new(request.budget.is_none_or(|budget| budget >= NAMING_BUDGET))?,
                 sink,
                 unwinder: Unwinder::default(),
                 frames: Vec::new(),
@@ -166,6 +170,9 @@ impl Collector {
     pub fn begin(&mut self, recording: File) -> Result<()> {
         self.probes.start_sampling(self.header.sample_period_ns)?;
         self.arrange();
+        for process in self.processes.values_mut() {
+            process.examine_sleepers(&mut self.tools);
+        }
         self.header.startup_ns = clock_ns(ClockId::CLOCK_PROCESS_CPUTIME_ID);
         (self.header.start_ns, self.header.start_unix_ns) =
             (monotonic_ns(), clock_ns(ClockId::CLOCK_REALTIME));
@@ -180,6 +187,7 @@ impl Collector {
             .map(|budget| Governor::new(budget, sampling, self.header.start_unix_ns));
         self.loaded_at_ns = Some(self.header.start_ns);
         self.cut();
+        self.setup_ns = 0;
         Ok(())
     }
 

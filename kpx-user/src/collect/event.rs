@@ -1,15 +1,7 @@
 //! Reads the rings' records.
 
-use bytemuck::Pod;
 use kpx_common::events::Array;
-
-/// An event's structure; the fields that the probe left off are zero.
-pub fn decode<T: Pod>(bytes: &[u8]) -> T {
-    let mut event = T::zeroed();
-    let length = bytes.len().min(size_of::<T>());
-    bytemuck::bytes_of_mut(&mut event)[..length].copy_from_slice(&bytes[..length]);
-    event
-}
+pub use kpx_common::events::decode;
 
 /// What follows an event's structure.
 pub fn payload<T>(bytes: &[u8]) -> &[u8] {

@@ -45,6 +45,7 @@ pub struct Places {
     queries: Vec<Query>,
     /// The locations that have no lines yet.
     postponed: BTreeMap<u32, Query>,
+    names_early: bool,
     namer: Namer,
 }
 
@@ -55,7 +56,8 @@ struct Namer {
 }
 
 impl Places {
-    pub fn new() -> Result<Self> {
+    /// Unless `names_early`, nothing is named until the end.
+    pub fn new(names_early: bool) -> Result<Self> {
         let (queries, inbox) = mpsc::channel::<Vec<Query>>();
         let (outbox, answers) = mpsc::channel();
         let thread = std::thread::Builder::new()
@@ -80,6 +82,7 @@ impl Places {
             last_frame: 0,
             queries: Vec::new(),
             postponed: BTreeMap::new(),
+            names_early,
             namer: Namer {
                 queries,
                 answers,
@@ -174,7 +177,7 @@ impl Places {
 
     /// Asks for the new locations' names, and records those that have come.
     pub fn exchange(&mut self, sink: &mut Sink) {
-        if !self.queries.is_empty() {
+        if self.names_early && !self.queries.is_empty() {
             self.namer
                 .queries
                 .send(std::mem::take(&mut self.queries))
@@ -191,6 +194,7 @@ impl Places {
         self.queries.retain(|query| query.detail == Detail::Lines);
         self.queries
             .extend(std::mem::take(&mut self.postponed).into_values());
+        self.names_early = true;
         self.exchange(sink);
         priority::set_idle(&self.namer.thread, false);
         drop(self.namer.queries);

@@ -88,6 +88,8 @@ pub struct Process {
     pub stale: bool,
     /// A rank's child has the rank's mappings and variables, but is no rank.
     pub forked_from_rank: bool,
+    /// How often a sample outside all known code has had the mappings read again.
+    rereads: u32,
     interval: Interval,
     hits: BTreeMap<u32, u64>,
     /// The call that its main thread was in when it ended.
@@ -108,6 +110,7 @@ impl Process {
             threads: FxHashMap::default(),
             stale: true,
             forked_from_rank: false,
+            rereads: 0,
             interval: Interval {
                 process: id,
                 from_ns,
@@ -175,8 +178,8 @@ impl Process {
     ) -> Option<u64> {
         let time_ns = header.time_ns;
         match header.kind {
-            kind::ENTER => return self.enter(decode(bytes), tools),
-            kind::EXIT => self.exit(&decode(bytes), tools),
+            kind::ENTER => return self.enter(decode(bytes), costs, tools),
+            kind::EXIT => self.exit(&decode(bytes), costs, tools),
             kind::ARRAY => self.threads.get_mut(&header.tid)?.arrays.store(
                 header.subject,
                 header.detail,
@@ -185,7 +188,9 @@ impl Process {
             kind::HIT => {
                 let function = FunctionId(header.subject);
                 *self.hits.entry(function.counter()?).or_default() += 1;
-                let cost_ns = self.cost(function).total_ns();
+                let cost_ns = costs
+                    .adjusted(self.cost(function), header.detail.into())
+                    .total_ns();
                 let ledger = &mut self.threads.get_mut(&header.tid)?.ledger;
                 ledger.change(time_ns, Cpu::Running);
                 ledger.owe(Instrument::Probe, cost_ns);
@@ -226,7 +231,7 @@ impl Process {
             .unwrap_or_default()
     }
 
-    fn enter(&mut self, enter: Enter, tools: &mut Tools) -> Option<u64> {
+    fn enter(&mut self, enter: Enter, costs: &Costs, tools: &mut Tools) -> Option<u64> {
         let Header {
             subject,
             detail,
@@ -236,11 +241,10 @@ impl Process {
         } = enter.header;
         let (id, cost) = (
             FunctionId(subject).call_id()?,
-            self.cost(FunctionId(subject)),
+            costs.adjusted(self.cost(FunctionId(subject)), enter.warm_up_ns),
         );
         let thread = self.threads.get_mut(&tid)?;
-        // The kernel maps its page for probes at the first hit.
-        self.stale |= !std::mem::replace(&mut thread.has_entered_mpi, true);
+        thread.has_entered_mpi = true;
         thread.ledger.change(time_ns, Cpu::Running);
         self.books.finish_call(thread, None, tools);
         let Some(location) =
@@ -267,7 +271,7 @@ impl Process {
         Some(cost.total_ns())
     }
 
-    fn exit(&mut self, exit: &Exit, tools: &mut Tools) {
+    fn exit(&mut self, exit: &Exit, costs: &Costs, tools: &mut Tools) {
         let Header {
             subject,
             detail,
@@ -280,6 +284,7 @@ impl Process {
             return;
         };
         let Some(open) = &thread.open else { return };
+        let cost = costs.adjusted(cost, open.enter.warm_up_ns);
         let (operation, is_its_exit) =
             (open.id.call().operation, open.enter.header.detail == detail);
         thread.ledger.change(time_ns, Cpu::Running);

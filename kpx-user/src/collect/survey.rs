@@ -109,6 +109,19 @@ impl Surveyor {
         settings.layout = library.layout.rebased(loaded.bias);
         if let Some(abi) = library.abi {
             (settings.handle_bytes, settings.status_bytes) = (abi.handle_bytes, abi.status_bytes);
+            for (range, holder) in settings
+                .predefined
+                .iter_mut()
+                .zip([Some(loaded), code.space.executable()])
+            {
+                if let Some(found) = abi
+                    .predefined_prefix
+                    .zip(holder)
+                    .and_then(|(prefix, holder)| library::variables_range(prefix, holder))
+                {
+                    *range = found;
+                }
+            }
             let [comm_world, request_null] = [abi.comm_world, abi.request_null]
                 .map(|handle| library::predefined(handle, &code.space));
             process.books.calls.constants = Constants {

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use aya::programs::perf_event::PerfEventScope;
 use bytemuck::Zeroable;
 use kpx_common::capture::{Cookie, role};
-use kpx_common::events::{Header, kind};
+use kpx_common::events::{Enter, Header, WARM_NS, decode, kind};
 use kpx_common::settings::ProcessSettings;
 
 use super::links::{attach_returning, close_in_background};
@@ -17,6 +17,12 @@ use crate::runtimes::calls::FunctionId;
 
 const BATCHES: usize = 9;
 const CALLS_PER_BATCH: u32 = 40;
+const SPACED_CALLS: usize = 15;
+/// Written before each cold call: more than a core's own caches and its TLB cover.
+const EVICTING_BYTES: usize = 8 << 20;
+const CACHE_LINE_BYTES: usize = 64;
+/// First steps slower than this, against the cold calibration's, were interrupted.
+const COLDEST: f32 = 2.0;
 const TRIAL_PERIOD_NS: u64 = 250_000;
 const TRIAL_SAMPLES: u32 = 24;
 /// A step of the clock this long means that something interrupted the loop.
@@ -33,6 +39,14 @@ pub struct CallCost {
 }
 
 impl CallCost {
+    fn times(self, factor: f32) -> Self {
+        let scale = |cost_ns: u32| (cost_ns as f32 * factor) as u32;
+        Self {
+            inside_ns: scale(self.inside_ns),
+            outside_ns: scale(self.outside_ns),
+        }
+    }
+
     pub fn total_ns(self) -> u64 {
         u64::from(self.inside_ns) + u64::from(self.outside_ns)
     }
@@ -48,6 +62,32 @@ pub struct Costs {
     pub step_ns: u32,
     pub sample_ns: u64,
     pub switch_ns: u64,
+    cold: Coldness,
+}
+
+/// A probe that the program has pushed out of the caches costs several times what it does in a
+/// loop. The probe times its own first steps, and the rest is taken to have slowed in proportion,
+/// between what calibration found with warm and with cold caches.
+#[derive(Clone, Copy, Debug)]
+struct Coldness {
+    warm_steps_ns: f32,
+    cold_steps_ns: f32,
+    /// A cold call's cost over a warm one's.
+    ratio: f32,
+}
+
+impl Costs {
+    /// What a call cost whose probe took `warm_up_ns` for its first steps.
+    pub fn adjusted(&self, warm: CallCost, warm_up_ns: u64) -> CallCost {
+        let Coldness {
+            warm_steps_ns,
+            cold_steps_ns,
+            ratio,
+        } = self.cold;
+        let coldness = (warm_up_ns as f32 - warm_steps_ns)
+            / (cold_steps_ns - warm_steps_ns).max(warm_steps_ns);
+        warm.times(1.0 + (ratio - 1.0).max(0.0) * coldness.clamp(0.0, COLDEST))
+    }
 }
 
 #[cfg(target_arch = "x86_64")]
@@ -95,17 +135,37 @@ pub fn measure(probes: &mut Probes, rings: &mut [Ring]) -> Result<Costs> {
     probes.configure(pid, &settings);
 
     let call_ns = time_calls(emulated_call);
-    let inside_ns = median(drain_durations(rings)).min(call_ns);
+    let inside_ns = median(drain(rings).inside_ns).min(call_ns);
     ensure!(
         inside_ns > 0,
         "the probes loaded but do not fire; run kpx-trace on the host, outside any sandbox"
     );
+    time_spaced_calls(emulated_call, |_| {
+        let start = Instant::now();
+        while start.elapsed() < 2 * Duration::from_nanos(WARM_NS) {}
+    });
+    let warm = drain(rings);
+    let mut memory = vec![0u8; EVICTING_BYTES];
+    let evict = |round| {
+        std::hint::black_box(&mut memory)
+            .iter_mut()
+            .step_by(CACHE_LINE_BYTES)
+            .for_each(|byte| *byte = round as u8)
+    };
+    let ratio = time_spaced_calls(emulated_call, evict) as f32 / call_ns as f32;
+    let [warm_steps_ns, cold_steps_ns] =
+        [warm.warm_up_ns, drain(rings).warm_up_ns].map(|times| median(times).max(1) as f32);
+    let cold = Coldness {
+        warm_steps_ns,
+        cold_steps_ns,
+        ratio,
+    };
     let step_ns = time_calls(stepped_call).saturating_sub(call_ns);
     let entry_ns = time_calls(lone_entry);
     let sample_ns = time_samples(probes)?;
 
     probes.forget(pid);
-    drain_durations(rings);
+    drain(rings);
     for link in links {
         close_in_background(link);
     }
@@ -119,6 +179,7 @@ pub fn measure(probes: &mut Probes, rings: &mut [Ring]) -> Result<Costs> {
         step_ns,
         sample_ns: sample_ns.into(),
         switch_ns: call.total_ns() / CALL_TO_SWITCH,
+        cold,
     })
 }
 
@@ -164,6 +225,18 @@ fn time_calls(subject: extern "C" fn()) -> u32 {
     median((0..BATCHES).map(batch).collect())
 }
 
+fn time_spaced_calls(subject: extern "C" fn(), mut between: impl FnMut(usize)) -> u32 {
+    let call = |round| {
+        between(round);
+        // The clock's own misses are not the probe's.
+        std::hint::black_box(Instant::now());
+        let start = Instant::now();
+        std::hint::black_box(subject)();
+        start.elapsed().as_nanos() as u32
+    };
+    median((0..SPACED_CALLS).map(call).collect())
+}
+
 fn time_samples(probes: &mut Probes) -> Result<u32> {
     probes.start_timers(
         std::iter::once(PerfEventScope::CallingProcess { cpu: None }),
@@ -187,20 +260,31 @@ fn time_samples(probes: &mut Probes) -> Result<u32> {
     )))
 }
 
-/// Empties the rings, and returns the time from each entry to its exit.
-fn drain_durations(rings: &mut [Ring]) -> Vec<u32> {
-    let (mut durations, mut entered) = (Vec::new(), 0);
+#[derive(Default)]
+struct Timings {
+    /// From each entry to its exit.
+    inside_ns: Vec<u32>,
+    warm_up_ns: Vec<u32>,
+}
+
+fn drain(rings: &mut [Ring]) -> Timings {
+    let (mut timings, mut entered_ns) = (Timings::default(), 0);
     for ring in rings {
         while let Some(event) = ring.next() {
-            let header: Header = bytemuck::pod_read_unaligned(&event[..size_of::<Header>()]);
-            match header.kind {
-                kind::ENTER => entered = header.time_ns,
-                kind::EXIT => durations.push(header.time_ns.saturating_sub(entered) as u32),
-                _ => {}
+            let header: Header = decode(&event);
+            if header.kind == kind::ENTER {
+                entered_ns = header.time_ns;
+                timings
+                    .warm_up_ns
+                    .push(decode::<Enter>(&event).warm_up_ns as u32);
+            } else if header.kind == kind::EXIT {
+                timings
+                    .inside_ns
+                    .push(header.time_ns.saturating_sub(entered_ns) as u32);
             }
         }
     }
-    durations
+    timings
 }
 
 fn median(mut values: Vec<u32>) -> u32 {

@@ -40,14 +40,17 @@ const EXACT_SAMPLING_BUDGET: f64 = 0.02;
 /// The collector's work on one sample, and on a second in which nothing happens.
 const UNWIND_NS: u64 = 5_000;
 const IDLE_COLLECTOR: f64 = 0.000_5;
-/// Ring bytes for each unit of budget between wake-ups: about a fifth of an allowance's events.
-const WAKE_BYTES: f64 = 7e6;
-const WAKE_BYTES_RANGE: (u64, u64) = (16 << 10, 1 << 20);
+/// The wake-ups in which a thread spends an allowance, if a probe costs as it typically does.
+const WAKES_PER_ALLOWANCE: f64 = 8.0;
+const TYPICAL_PROBE_NS: f64 = 2_500.0;
+const FEWEST_PROBES_PER_WAKE: u32 = 32;
 
-pub fn wake_bytes(budget: Option<f64>) -> u64 {
-    let (least, most) = WAKE_BYTES_RANGE;
-    budget.map_or(most, |budget| {
-        ((budget * WAKE_BYTES) as u64).clamp(least, most)
+/// After how many probes a thread has to wake the tracer.
+pub fn wake_every(budget: Option<f64>) -> u32 {
+    let probes =
+        |budget| budget * PLANNED * PERIOD_NS as f64 / WAKES_PER_ALLOWANCE / TYPICAL_PROBE_NS;
+    budget.map_or(u32::MAX, |budget| {
+        (probes(budget) as u32).max(FEWEST_PROBES_PER_WAKE)
     })
 }
 

@@ -55,8 +55,8 @@ pub struct Probes {
 }
 
 impl Probes {
-    /// The tracer is woken whenever a ring has gained about `wake_bytes`.
-    pub fn load(wake_bytes: u64, without: &[Feature]) -> Result<(Self, Vec<Ring>)> {
+    /// A thread wakes the tracer after `wake_every` probes.
+    pub fn load(wake_every: u32, without: &[Feature]) -> Result<(Self, Vec<Ring>)> {
         let settings = Settings {
             kernel: kernel::offsets(without)?,
             pid_namespace: kernel::pid_namespace()?,
@@ -65,7 +65,7 @@ impl Probes {
                 .len()
                 .div_ceil(CPUS_PER_RING)
                 .clamp(2, MAX_RINGS) as u32,
-            wake_shift: wake_bytes.ilog2(),
+            wake_every,
         };
         Self::load_with(settings, without).context(TOO_OLD)
     }

@@ -33,6 +33,8 @@ pub struct Abi {
     pub in_place: u64,
     pub comm_world: Predefined,
     pub request_null: Predefined,
+    /// Starts the names of the variables to which predefined handles point.
+    pub predefined_prefix: Option<&'static str>,
     /// Takes a status as 32-bit words.
     pub status: fn(&[u32]) -> Option<Status>,
 }

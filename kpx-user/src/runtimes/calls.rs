@@ -200,6 +200,13 @@ impl Call {
             outputs: [at(A::HandleOut), at(A::Flag), at(A::Index)],
             status: at(A::Status),
             forbids_return_probes: (self.operation == Operation::MakeErrorHandler).into(),
+            reuses_shape: (matches!(self.group(), Group::Polling | Group::PointToPoint)
+                || matches!(
+                    self.operation,
+                    Operation::Collective(Pattern::Barrier | Pattern::AllReduce)
+                ))
+            .into(),
+            ..Capture::NOTHING
         }
     }
 }

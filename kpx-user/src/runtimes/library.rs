@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use kpx_common::handles::Layout;
+use kpx_common::settings::AddressRange;
 
 use super::abi::{self, Abi, Predefined};
 use super::accessors;
 use super::calls::FunctionId;
-use crate::job::address_space::AddressSpace;
+use crate::job::address_space::{AddressSpace, Loaded};
 use crate::job::objects::Object;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -131,4 +132,21 @@ pub fn predefined(handle: Predefined, space: &AddressSpace) -> Option<u64> {
                 )
             }),
     }
+}
+
+/// The span of an object's variables whose names start so.
+pub fn variables_range(prefix: &str, loaded: &Loaded) -> Option<AddressRange> {
+    let symbols = loaded
+        .object
+        .image
+        .symbols()
+        .filter(|(name, _)| name.starts_with(prefix));
+    let addresses: Vec<u64> = symbols
+        .filter_map(|(_, symbol)| Some(symbol?.address))
+        .collect();
+    let (first, last) = (addresses.iter().min()?, addresses.iter().max()?);
+    Some(AddressRange {
+        start: first.wrapping_add(loaded.bias),
+        length: (last - first).saturating_add(1),
+    })
 }

@@ -35,24 +35,25 @@ fn check_fortran(mpis: impl Iterator<Item = Mpi>, binding: &str) {
     }
 }
 
-/// Intel's runtime package has no Fortran headers or modules.
-fn with_fortran() -> impl Iterator<Item = Mpi> {
-    Mpi::all().filter(|mpi| mpi.family != Family::Intel)
+/// Intel's runtime package has no Fortran modules, and those of conda-forge's MPICH 5 need a newer
+/// gfortran than Debian's.
+fn with_modules() -> impl Iterator<Item = Mpi> {
+    Mpi::all().filter(|mpi| mpi.family != Family::Intel && mpi.name != "conda-mpich5")
 }
 
 #[test]
 fn fortran_through_mpif_h() {
-    check_fortran(with_fortran(), "MPIF_H");
+    check_fortran(Mpi::all(), "MPIF_H");
 }
 
 #[test]
 fn fortran_through_use_mpi() {
-    check_fortran(with_fortran(), "USE_MPI");
+    check_fortran(with_modules(), "USE_MPI");
 }
 
 #[test]
 fn fortran_through_use_mpi_f08() {
-    check_fortran(with_fortran(), "USE_MPI_F08");
+    check_fortran(with_modules(), "USE_MPI_F08");
 }
 
 #[test]

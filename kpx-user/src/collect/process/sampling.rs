@@ -10,6 +10,9 @@ use crate::recording::Samples;
 use crate::runtimes::calls::FunctionId;
 use kpx_common::events::Sample;
 
+/// Past this, the unknown code is generated, and reading the mappings again would not help.
+const MOST_REREADS: u32 = 3;
+
 impl Process {
     pub(super) fn sample(
         &mut self,
@@ -34,6 +37,11 @@ impl Process {
             hijacked,
         };
         let in_probe = code.space.in_probe_page(snapshot.ip);
+        // The kernel maps its pages for probes, unannounced, at the first hit.
+        if !in_probe && code.space.locate(snapshot.ip).is_none() && self.rereads < MOST_REREADS {
+            self.rereads += u32::from(!std::mem::replace(&mut self.stale, true));
+            return;
+        }
         let mut frames = std::mem::take(&mut tools.frames);
         let complete = tools.unwinder.unwind(&code.space, &snapshot, &mut frames);
         let mut mpi = code.mpi_call(&frames);
