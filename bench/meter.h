@@ -11,6 +11,8 @@
 
 #include "stage.h"
 
+enum { LONGEST_UNDISTURBED_STEP_NS = 700 };
+
 struct meter {
     // Written by the rank.
     volatile uint64_t reading;

@@ -9,8 +9,6 @@
 
 #include "meter.h"
 
-enum { LONGEST_UNDISTURBED_STEP_NS = 700 };
-
 static void call(int polls) {
     int word = 0;
     if (polls)

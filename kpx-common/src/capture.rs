@@ -25,6 +25,8 @@ pub mod role {
     pub const RET_INSTRUCTION: u16 = 4;
     /// An instruction whose executions are counted.
     pub const COUNT: u16 = 5;
+    /// The entry of an OpenMP function that starts a parallel region.
+    pub const FORK: u16 = 6;
 }
 
 #[repr(C)]
@@ -82,8 +84,9 @@ pub struct Capture {
     /// Non-zero if no byte count depends on the communicator's shape, so that the thread's last
     /// reading of the same handle will do. Any other call discards that reading.
     pub reuses_shape: u8,
+    pub makes_communicator: u8,
     /// Fills the last word, since the probes copy by words.
-    pub unused: [u8; 2],
+    pub unused: u8,
 }
 
 impl Capture {
@@ -108,7 +111,8 @@ impl Capture {
             status: ABSENT,
             forbids_return_probes: 0,
             reuses_shape: 0,
-            unused: [0; 2],
+            makes_communicator: 0,
+            unused: 0,
         }
     };
 }

@@ -27,6 +27,7 @@ pub mod kind {
     pub const ARRAY: u16 = 3;
     /// A counted instruction ran; `detail` is as `Enter::warm_up_ns`.
     pub const HIT: u16 = 4;
+    /// Carries who had the CPU, as `PREEMPTED` does; `detail` is the CPU.
     pub const SWITCH_IN: u16 = 5;
     pub const WAKEUP: u16 = 6;
     pub const EXEC: u16 = 7;
@@ -38,15 +39,35 @@ pub mod kind {
     pub const THREAD_START: u16 = 11;
     /// A process outside the job ran into a shared link.
     pub const OUTSIDER: u16 = 12;
+    /// `detail` is the stack's fingerprint.
     pub const BLOCKED: u16 = 13;
-    /// Carries the name of the process that took the CPU; `detail` is 1 if that is the tracer.
+    /// Carries the name of the process that took the CPU; `subject` is a `holder`.
     pub const PREEMPTED: u16 = 14;
     pub const RENAMED: u16 = 15;
+    /// `detail` is the CPU.
     pub const SAMPLE: u16 = 16;
     /// The process made an MPI error handler.
     pub const ERROR_HANDLER: u16 = 17;
     /// The last thread ended; `detail` is the wait status.
     pub const PROCESS_END: u16 = 18;
+    /// A `Sample` of a thread that blocks or wakes another; `detail` is its fingerprint.
+    pub const WAIT_STACK: u16 = 19;
+    /// `detail` is as `Enter::warm_up_ns`.
+    pub const FORK: u16 = 20;
+    /// The last reading of a connection.
+    pub const CONNECTION: u16 = 21;
+    /// The socket probes have run `detail` times on one CPU.
+    pub const SOCKET_CALLS: u16 = 22;
+    /// The link `subject` has trapped `detail` times behind a shut gate.
+    pub const STRAY: u16 = 23;
+}
+
+/// Who has a CPU that a watched thread wants.
+pub mod holder {
+    pub const OUTSIDER: u16 = 0;
+    pub const WATCHED: u16 = 1;
+    pub const TRACER: u16 = 2;
+    pub const NOBODY: u16 = 3;
 }
 
 #[repr(C)]
@@ -128,11 +149,50 @@ pub struct Array {
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
+pub struct SystemCall {
+    /// Negative outside a system call.
+    pub number: i32,
+    /// This and `inode` describe the open file that the first argument would be, else are 0.
+    pub mode: u32,
+    pub inode: u64,
+    pub arguments: [u64; 3],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Blocked {
     pub header: Header,
-    /// Negative outside a system call.
-    pub syscall: i64,
-    pub arguments: [u64; 2],
+    pub call: SystemCall,
+}
+
+/// Sent as a bare header unless a thread of the same process wakes through a futex. Then `detail`
+/// is the fingerprint of that thread's stack.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Wakeup {
+    pub header: Header,
+    pub futex: u64,
+    pub waker: u64,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Fork {
+    pub header: Header,
+    /// One of them is the region's body.
+    pub arguments: [u64; 3],
+    pub return_address: u64,
+}
+
+pub const USAGE_COUNTERS: usize = 6;
+
+/// A `THREAD_END` or `PROCESS_END`.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Ended {
+    pub header: Header,
+    /// The thread's minor and major faults, its bytes read and written, and those of storage.
+    pub usage: [u64; USAGE_COUNTERS],
 }
 
 #[repr(C)]
@@ -154,6 +214,7 @@ pub struct Sample {
     pub return_slot: u64,
     pub return_address: u64,
     pub python: Position,
+    pub call: SystemCall,
 }
 
 /// An event's structure; the fields that the probe left off are zero.

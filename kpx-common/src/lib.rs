@@ -4,5 +4,6 @@
 pub mod capture;
 pub mod events;
 pub mod handles;
+pub mod network;
 pub mod python;
 pub mod settings;

@@ -3,6 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::capture::MAX_FUNCTIONS;
+use crate::events::USAGE_COUNTERS;
 use crate::handles::Layout;
 use crate::python::Interpreter;
 
@@ -31,6 +32,35 @@ pub struct KernelOffsets {
     pub upid_size: u32,
     pub upid_namespace: u32,
     pub namespace_inode: u32,
+    /// As in `Ended`; 0 for a counter that the kernel does not keep.
+    pub task_usage: [u32; USAGE_COUNTERS],
+    pub task_files: u32,
+    pub files_table: u32,
+    pub table_length: u32,
+    pub table_files: u32,
+    pub file_inode: u32,
+    pub inode_mode: u32,
+    pub inode_number: u32,
+    pub tcp: TcpOffsets,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct TcpOffsets {
+    pub family: u32,
+    pub kind: u32,
+    pub protocol: u32,
+    pub socket: u32,
+    pub socket_file: u32,
+    /// Local, then remote.
+    pub ports: [u32; 2],
+    pub addresses: [u32; 2],
+    pub addresses_v6: [u32; 2],
+    /// Sending, then receiving.
+    pub delivered: [u32; 2],
+    pub sequences: [u32; 2],
+    pub retransmissions: u32,
+    pub smoothed_rtt: u32,
 }
 
 #[repr(C)]
@@ -43,6 +73,8 @@ pub struct Settings {
     pub rings: u32,
     /// A thread wakes the tracer after this many probes, so that the governor can act in time.
     pub wake_every: u32,
+    /// A CPU takes one stack of a waiting thread in this time, on average.
+    pub wait_stack_period_ns: u32,
 }
 
 #[repr(C)]

@@ -146,6 +146,10 @@ pub fn call_at(call: &str, at: &Site) -> String {
 
 /// `rank 3`, or `ranks 0-7, 12`. The numbers are in order.
 pub fn ranks_text(numbers: &[u32]) -> String {
+    list_text("rank", numbers)
+}
+
+pub fn list_text(noun: &str, numbers: &[u32]) -> String {
     let runs: Vec<&[u32]> = numbers
         .chunk_by(|&a, &b| b.checked_sub(a).is_some_and(|step| step <= 1))
         .collect();
@@ -161,8 +165,8 @@ pub fn ranks_text(numbers: &[u32]) -> String {
         String::new()
     };
     format!(
-        "{} {}{rest}",
-        if numbers.len() == 1 { "rank" } else { "ranks" },
+        "{noun}{} {}{rest}",
+        if numbers.len() == 1 { "" } else { "s" },
         shown.join(", ")
     )
 }

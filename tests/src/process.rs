@@ -221,6 +221,8 @@ pub fn patched_bytes(pid: i32, prefix: &str) -> usize {
     };
     code_mappings(pid, prefix)
         .iter()
+        // UCX patches the C library's memory functions by itself.
+        .filter(|(path, _)| !path.ends_with("libc.so.6"))
         .map(|(_, map)| compare(map).expect("compare code with its file"))
         .sum()
 }

@@ -46,6 +46,7 @@ pub struct Program {
     source: PathBuf,
     output: String,
     flags: Vec<OsString>,
+    compiler: Option<&'static str>,
 }
 
 impl Program {
@@ -60,6 +61,7 @@ impl Program {
             source,
             output,
             flags: Vec::new(),
+            compiler: None,
         }
     }
 
@@ -67,6 +69,11 @@ impl Program {
     pub fn shared(mut self) -> Self {
         self.output = format!("lib{}.so", self.output);
         self.flag("-shared").flag("-fPIC")
+    }
+
+    pub fn compiled_by(mut self, compiler: &'static str) -> Self {
+        self.compiler = Some(compiler);
+        self
     }
 
     /// Adds a compiler flag, or a library to link.
@@ -86,11 +93,12 @@ impl Program {
     }
 
     fn compiler(&self) -> &'static str {
-        match self.source.extension().and_then(OsStr::to_str) {
-            Some("cpp") => "g++",
-            Some("f90" | "F90") => "gfortran",
-            _ => "gcc",
-        }
+        self.compiler
+            .unwrap_or(match self.source.extension().and_then(OsStr::to_str) {
+                Some("cpp") => "g++",
+                Some("f90" | "F90") => "gfortran",
+                _ => "gcc",
+            })
     }
 
     fn compile_once(&self, variant: &str, command: &mut Command) -> PathBuf {

@@ -10,11 +10,21 @@ use crate::{setup, workspace};
 
 pub fn rustfmt(sh: &Shell) -> Result<()> {
     setup::cargo_component(sh, "fmt", "rustfmt")?;
+    let programs = tracked(sh, &["tests/programs/*.rs"])?;
+    cmd!(sh, "rustfmt --edition=2024 --check {programs...}").run()?;
     Ok(cmd!(sh, "cargo fmt --all --check").run()?)
 }
 
 pub fn clippy(sh: &Shell) -> Result<()> {
     setup::cargo_component(sh, "clippy", "clippy")?;
+    for program in tracked(sh, &["tests/programs/*.rs"])? {
+        let folder = workspace::target_dir();
+        cmd!(
+            sh,
+            "clippy-driver --edition=2024 -Dwarnings --emit=metadata --out-dir {folder} {program}"
+        )
+        .run()?;
+    }
     let everything = ["--workspace", "--all-targets", "--all-features"];
     Ok(cmd!(sh, "cargo clippy --locked {everything...} -- -D warnings").run()?)
 }
@@ -50,7 +60,14 @@ pub fn shell(sh: &Shell) -> Result<()> {
 pub fn c(sh: &Shell) -> Result<()> {
     let mpicc = setup::open_mpi_tool("mpicc");
     for file in tracked(sh, &["demo/*.c", "bench/*.c"])? {
-        let flags = ["-O2", "-Wall", "-Wextra", "-Werror", "-Itests/programs"];
+        let flags = [
+            "-O2",
+            "-Wall",
+            "-Wextra",
+            "-Werror",
+            "-fopenmp",
+            "-Itests/programs",
+        ];
         cmd!(sh, "{mpicc} {flags...} -S {file} -o -")
             .ignore_stdout()
             .run()?;

@@ -13,7 +13,7 @@ use kpx_common::python::Position;
 use kpx_common::settings::ProcessSettings;
 
 use super::maps::ThreadState;
-use super::memory::{PAGE_BYTES, copy_user, opaque, user, user_sized};
+use super::memory::{MIXER, PAGE_BYTES, copy_user, opaque, user, user_sized};
 use super::output::{Wake, send_array, send_prefix};
 use super::registers::{ARGUMENTS, RETURN_ADDRESS_BYTES, Registers};
 use super::task::Task;
@@ -63,6 +63,9 @@ fn read_shape(state: &mut ThreadState, process: &ProcessSettings, capture: &Capt
     if capture.reuses_shape == 0 {
         state.shaped = 0;
     }
+    if capture.makes_communicator != 0 {
+        state.communicators = [opaque(0); 4];
+    }
     state.enter.shape = match argument(&state.enter, capture.communicator) {
         Some(communicator) if communicator != 0 => {
             if communicator != state.shaped {
@@ -78,6 +81,13 @@ fn read_shape(state: &mut ThreadState, process: &ProcessSettings, capture: &Capt
 fn reshape(state: &mut ThreadState, process: &ProcessSettings, communicator: u64) {
     state.shape = process.layout.shape(communicator, &user::<u64>);
     state.shaped = communicator;
+    let hash = communicator.wrapping_mul(MIXER) >> 56;
+    let (word, bit) = (
+        &mut state.communicators[(opaque(hash) >> 6 & 3) as usize],
+        1 << (hash & 63),
+    );
+    state.met_communicator |= u32::from(*word & bit == 0);
+    *word |= bit;
 }
 
 #[inline(always)]

@@ -1,5 +1,5 @@
-//! Hooks: uprobes on MPI functions and on counted instructions.
-//! Outputs: `ENTER`, `EXIT`, `ARRAY`, `HIT`, `ERROR_HANDLER` and `OUTSIDER`.
+//! Hooks: uprobes on MPI functions, on OpenMP's forks and on counted instructions.
+//! Outputs: `ENTER`, `EXIT`, `ARRAY`, `HIT`, `FORK`, `ERROR_HANDLER`, `STRAY` and `OUTSIDER`.
 
 use core::ffi::c_void;
 use core::mem::offset_of;
@@ -7,7 +7,7 @@ use core::mem::offset_of;
 use aya_ebpf::bindings::BPF_NOEXIST;
 use aya_ebpf::helpers::generated;
 use kpx_common::capture::{Cookie, role};
-use kpx_common::events::{Enter, Exit, Header, WARM_NS, kind};
+use kpx_common::events::{Enter, Exit, Fork, Header, WARM_NS, kind};
 use kpx_common::settings::ProcessSettings;
 
 use super::arguments;
@@ -20,6 +20,7 @@ use super::task::Ids;
 const WANT_RETURN: u32 = 0;
 const DECLINE_RETURN: u32 = 1;
 const CALLS_PER_FILL_CHECK: u32 = 64;
+const STRAYS_PER_EVENT: u32 = 256;
 const SCREENING_NS: u64 = 100_000_000;
 const MAX_LOOP_ROUNDS: u32 = 1 << 23;
 
@@ -61,19 +62,29 @@ fn enter(registers: Registers, ids: Ids, cookie: Cookie) -> Option<bool> {
         send(&header(kind::OUTSIDER, Ids { pid: 0, tid: 0 }, 0, 0), 0);
         return None;
     };
-    if *process.gates.get(usize::from(cookie.function))? != cookie.link {
-        return None;
-    }
     let Some(state) = state_of(ids.tid) else {
         count_loss(ids.pid);
         return None;
     };
-    if cookie.role == role::COUNT {
+    let gate = *process.gates.get(usize::from(cookie.function))?;
+    if gate == 0 {
+        note_stray(state, ids, cookie.link);
+        return None;
+    }
+    // A process can have two OpenMP runtimes, whose links share a gate.
+    if gate != cookie.link && cookie.role != role::FORK {
+        return None;
+    }
+    if cookie.role == role::COUNT || cookie.role == role::FORK {
         let hit = Header {
             subject: cookie.function,
             ..header(kind::HIT, ids, (now() - started_ns) as u32, started_ns)
         };
-        send_prefix(&hit, size_of::<Header>() as u64, ids.pid, next_wake(state));
+        if cookie.role == role::FORK {
+            send_fork(registers, &hit, next_wake(state));
+        } else {
+            send_prefix(&hit, size_of::<Header>() as u64, ids.pid, next_wake(state));
+        }
         return None;
     }
     let capture = CAPTURES.get(cookie.function.into())?;
@@ -95,10 +106,7 @@ fn enter(registers: Registers, ids: Ids, cookie: Cookie) -> Option<bool> {
     };
     event.stack_pointer = stack_pointer;
     event.frame_pointer = registers.get(registers::FRAME_POINTER);
-    event.return_address = match registers::LINK_REGISTER {
-        Some(register) => registers.get(register),
-        None => user(stack_pointer).unwrap_or(0),
-    };
+    event.return_address = return_address(registers, stack_pointer);
     let is_warm = started_ns - state.exit.header.time_ns < WARM_NS;
     event.warm_up_ns = if is_warm { 0 } else { now() - started_ns };
     event.link = cookie.link;
@@ -112,6 +120,44 @@ fn enter(registers: Registers, ids: Ids, cookie: Cookie) -> Option<bool> {
     let wake = next_wake(state);
     send_prefix(&state.enter, bytes, ids.pid, wake);
     Some(timed)
+}
+
+#[inline(always)]
+fn note_stray(state: &mut ThreadState, ids: Ids, link: u16) {
+    state.strays += 1;
+    if state.strays.is_multiple_of(STRAYS_PER_EVENT) {
+        let event = Header {
+            subject: link,
+            ..header(kind::STRAY, ids, STRAYS_PER_EVENT, now())
+        };
+        announce(&event, ids.pid);
+    }
+}
+
+#[inline(always)]
+fn return_address(registers: Registers, stack_pointer: u64) -> u64 {
+    match registers::LINK_REGISTER {
+        Some(register) => registers.get(register),
+        None => user(stack_pointer).unwrap_or(0),
+    }
+}
+
+#[inline(always)]
+fn send_fork(registers: Registers, hit: &Header, wake: Wake) {
+    let [first, second, third, ..] = registers::ARGUMENTS;
+    let event = Fork {
+        header: Header {
+            kind: kind::FORK,
+            ..*hit
+        },
+        arguments: [
+            registers.get(first),
+            registers.get(second),
+            registers.get(third),
+        ],
+        return_address: return_address(registers, registers.get(registers::STACK_POINTER)),
+    };
+    send_prefix(&event, size_of::<Fork>() as u64, hit.pid, wake);
 }
 
 #[inline(always)]
@@ -212,6 +258,11 @@ fn exit(registers: Registers, ids: Ids, entry_stack_pointer: u64) -> Option<()> 
     } else {
         size_of::<Exit>()
     };
-    send_prefix(&state.exit, bytes as u64, ids.pid, Wake::Never);
+    let wake = if core::mem::take(&mut state.met_communicator) == 0 {
+        Wake::Never
+    } else {
+        Wake::Now
+    };
+    send_prefix(&state.exit, bytes as u64, ids.pid, wake);
     Some(())
 }

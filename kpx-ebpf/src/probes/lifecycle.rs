@@ -4,9 +4,10 @@
 use aya_ebpf::helpers::{bpf_probe_read_kernel_str_bytes, generated};
 use aya_ebpf::macros::{raw_tracepoint, uprobe};
 use aya_ebpf::programs::{ProbeContext, RawTracePointContext};
-use kpx_common::events::{HOLD_SIGNAL, Named, kind};
+use kpx_common::events::{Ended, HOLD_SIGNAL, Named, kind};
 
 use super::maps::{NEW_PROCESS, PROCESSES, THREADS, setting, watched};
+use super::memory::kernel;
 use super::output::{announce, count_loss, header, now, send};
 use super::task::{Ids, Task};
 
@@ -56,11 +57,14 @@ fn on_exit(_context: RawTracePointContext) {
     }
     THREADS.remove(ids.tid).ok();
     let task = Task::current();
-    let mut event = header(kind::THREAD_END, ids, task.wait_status(), now());
+    let mut event = Ended {
+        header: header(kind::THREAD_END, ids, task.wait_status(), now()),
+        usage: setting!(kernel.task_usage).map(|offset| kernel(task.0, offset)),
+    };
     if task.is_last_thread() {
         // Forgotten here and now, since the pid may be reused before the tracer hears of it.
         PROCESSES.remove(ids.pid).ok();
-        event.kind = kind::PROCESS_END;
+        event.header.kind = kind::PROCESS_END;
         announce(&event, ids.pid);
     } else {
         send(&event, ids.pid);

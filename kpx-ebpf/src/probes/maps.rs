@@ -1,14 +1,14 @@
 //! The maps and settings that the probe families share.
 
 use aya_ebpf::bindings::BPF_F_NO_PREALLOC;
-use aya_ebpf::btf_maps::{Array, ArrayOfMaps, HashMap, RingBuf};
+use aya_ebpf::btf_maps::{Array, ArrayOfMaps, HashMap, PerCpuArray, RingBuf};
 use aya_ebpf::macros::btf_map;
 use kpx_common::capture::{Capture, MAX_FUNCTIONS, MAX_NEIGHBOURS};
 use kpx_common::events::{self, Enter, Exit, Header, SideBytes};
 use kpx_common::handles::Shape;
 use kpx_common::settings::{MAX_RINGS, ProcessSettings, RING_BYTES, Settings};
 
-const ON_DEMAND: usize = BPF_F_NO_PREALLOC as usize;
+pub const ON_DEMAND: usize = BPF_F_NO_PREALLOC as usize;
 
 pub type Ring = RingBuf<Header, RING_BYTES>;
 
@@ -33,6 +33,11 @@ pub struct ThreadState {
     pub in_call: u32,
     /// Probes since the thread last woke the tracer.
     pub unannounced: u32,
+    pub strays: u32,
+    /// Non-zero if the call's communicator is new to the thread. The tracer has to read it before it is freed.
+    pub met_communicator: u32,
+    /// A bit for each hash of a handle that the thread has used since it last made a communicator.
+    pub communicators: [u64; 4],
     /// A predefined datatype, or 0, and its size.
     pub sized: (u64, u64),
     /// The communicator that `shape` describes; 0 for none.
@@ -45,6 +50,22 @@ pub struct ThreadState {
     pub exit: Exit,
     pub vector: VectorProgress,
     pub neighbours: NeighbourBytes,
+}
+
+pub const FINGERPRINTS: usize = 256;
+
+/// What the tracepoints keep for one CPU.
+#[repr(C)]
+pub struct CpuState {
+    /// The thread from which the tracer took this CPU, and when; a time of 0 for none.
+    pub displaced: Header,
+    /// Events since this CPU last woke the tracer.
+    pub unannounced: u32,
+    pub socket_calls: u32,
+    /// When the stacks taken so far will have been paid for.
+    pub stacks_paid_ns: u64,
+    /// Of the stacks taken in this second.
+    pub fingerprints: [u32; FINGERPRINTS],
 }
 
 #[unsafe(no_mangle)]
@@ -89,4 +110,13 @@ pub fn watched(pid: u32) -> Option<&'static mut ProcessSettings> {
 pub fn thread_state(tid: u32) -> Option<&'static mut ThreadState> {
     // SAFETY: as above, and only the thread itself writes to its state.
     THREADS.get_ptr_mut(tid).map(|state| unsafe { &mut *state })
+}
+
+#[btf_map]
+static CPUS: PerCpuArray<CpuState, 1> = PerCpuArray::new();
+
+#[inline(always)]
+pub fn this_cpu() -> Option<&'static mut CpuState> {
+    // SAFETY: the value is this CPU's own. An interrupt's probe can only upset a counter.
+    CPUS.get_ptr_mut(0).map(|state| unsafe { &mut *state })
 }

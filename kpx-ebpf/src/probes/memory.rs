@@ -5,6 +5,8 @@ use bytemuck::Pod;
 
 /// The smallest page size.
 pub const PAGE_BYTES: u64 = 4096;
+/// Multiplying by this spreads an address over the high bits.
+pub const MIXER: u64 = 0x9e37_79b9_7f4a_7c15;
 
 /// The field at `offset` of a kernel structure; zero if it cannot be read.
 #[inline(always)]

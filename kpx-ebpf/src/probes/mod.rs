@@ -3,10 +3,12 @@ mod calls;
 mod lifecycle;
 mod maps;
 mod memory;
+mod net;
 mod output;
 mod registers;
 mod sample;
 mod sched;
+mod system_call;
 mod task;
 
 /// The kernel offers its memory-reading helpers to GPL-compatible programs only.

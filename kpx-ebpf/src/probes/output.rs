@@ -7,11 +7,13 @@ use aya_ebpf::helpers::generated;
 use kpx_common::events::{Array, Header, kind};
 use kpx_common::settings::RING_BYTES;
 
-use super::maps::{LOST, RINGS, Ring, setting};
+use super::maps::{CpuState, LOST, RINGS, Ring, setting};
 use super::memory::{copy_user, opaque};
 use super::task::Ids;
 
 const FILL_MARK: u64 = RING_BYTES as u64 / 8;
+const EVENTS_PER_PROBE: u32 = 8;
+const EVENTS_PER_FILL_CHECK: u32 = 256;
 
 #[inline(always)]
 pub fn now() -> u64 {
@@ -37,6 +39,21 @@ pub enum Wake {
     Now,
     IfFilling,
     Never,
+}
+
+/// For a tracepoint that has run `events` times. It has no trap, so many cost as much as one probe.
+#[inline(always)]
+pub fn pace(cpu: &mut CpuState, events: u32) -> Wake {
+    let before = cpu.unannounced;
+    cpu.unannounced += events;
+    if cpu.unannounced / EVENTS_PER_PROBE >= setting!(wake_every) {
+        cpu.unannounced = 0;
+        Wake::Now
+    } else if cpu.unannounced / EVENTS_PER_FILL_CHECK != before / EVENTS_PER_FILL_CHECK {
+        Wake::IfFilling
+    } else {
+        Wake::Never
+    }
 }
 
 #[inline(always)]
@@ -124,10 +141,11 @@ fn wakeup(ring: &Ring, wake: Wake) -> u64 {
     let wakes = match wake {
         Wake::Now => true,
         Wake::Never => false,
-        // SAFETY: `ring` is a ring buffer map.
         Wake::IfFilling => {
-            (unsafe { generated::bpf_ringbuf_query(as_map(ring), BPF_RB_AVAIL_DATA.into()) })
-                > FILL_MARK
+            // SAFETY: `ring` is a ring buffer map.
+            let filled =
+                unsafe { generated::bpf_ringbuf_query(as_map(ring), BPF_RB_AVAIL_DATA.into()) };
+            filled > FILL_MARK
         }
     };
     (if wakes {

@@ -1,20 +1,25 @@
-//! Hooks: a cpu-clock timer on each CPU.
-//! Outputs: `SAMPLE`, with the user registers and stack of a watched thread.
+//! Hooks: a cpu-clock timer on each CPU; the scheduler's probes call in too.
+//! Outputs: `SAMPLE` and `WAIT_STACK`, with the user registers and stack of a watched thread.
 
 use aya_ebpf::btf_maps::PerCpuArray;
 use aya_ebpf::macros::{btf_map, perf_event};
 use aya_ebpf::programs::PerfEventContext;
 use bytemuck::Zeroable;
-use kpx_common::events::{RED_ZONE, SAMPLE_STACK_BYTES, Sample, kind};
+use kpx_common::events::{Header, RED_ZONE, SAMPLE_STACK_BYTES, Sample, kind};
 
 use super::arguments::python_position;
-use super::maps::{thread_state, watched};
-use super::memory::{PAGE_BYTES, copy_user, opaque};
+use super::maps::{CpuState, FINGERPRINTS, setting, thread_state, watched};
+use super::memory::{MIXER, PAGE_BYTES, copy_user, opaque};
 use super::output::{Wake, header, now, send_prefix};
-use super::registers::{FRAME_POINTER, INSTRUCTION_POINTER, STACK_POINTER};
-use super::task::{Ids, Task};
+use super::registers::{FRAME_POINTER, INSTRUCTION_POINTER, Registers, STACK_POINTER};
+use super::system_call;
+use super::task::{Ids, Task, current_cpu};
 
 const STACK_PAGES: usize = SAMPLE_STACK_BYTES / PAGE_BYTES as usize;
+/// How far stacks with a new fingerprint may run ahead of their rate.
+const NEW_STACKS_AHEAD: u64 = 32;
+/// A fingerprint is new again after about a second.
+const EPOCH_BITS: u32 = 30;
 
 #[repr(C)]
 struct Scratch {
@@ -28,31 +33,61 @@ static SCRATCH: PerCpuArray<Scratch, 1> = PerCpuArray::new();
 #[perf_event]
 fn on_timer(_context: PerfEventContext) -> Option<()> {
     let ids = Ids::current();
-    let process = watched(ids.pid)?;
-    // SAFETY: the value is this CPU's own, and the timer interrupt does not nest.
+    watched(ids.pid)?;
+    send_stack(&header(kind::SAMPLE, ids, current_cpu(), now()))
+}
+
+/// Returns a fingerprint of the current thread's stack: where it stopped, and how deep. Threads
+/// can wait too often for each stack to be copied, so this sends a sample of them, new
+/// fingerprints first, and the tracer lets the latest stack stand for its fingerprint.
+#[inline(always)]
+pub fn fingerprint_stack(cpu: &mut CpuState, registers: Registers, event: &Header) -> u32 {
+    let depth = Task::current()
+        .thread_pointer()
+        .wrapping_sub(registers.get(STACK_POINTER));
+    let place = registers.get(INSTRUCTION_POINTER) ^ u64::from(event.pid) << 40;
+    let mixed = place.wrapping_mul(MIXER).wrapping_add(depth);
+    let fingerprint = (mixed.wrapping_mul(MIXER) >> 32) as u32;
+
+    let dated = fingerprint ^ (event.time_ns >> EPOCH_BITS) as u32;
+    let known = &mut cpu.fingerprints[fingerprint as usize % FINGERPRINTS];
+    let period_ns = u64::from(setting!(wait_stack_period_ns));
+    let credit_ns = if *known == dated {
+        0
+    } else {
+        NEW_STACKS_AHEAD * period_ns
+    };
+    if cpu.stacks_paid_ns <= event.time_ns + credit_ns {
+        *known = dated;
+        cpu.stacks_paid_ns = cpu.stacks_paid_ns.max(event.time_ns) + period_ns;
+        send_stack(&Header {
+            kind: kind::WAIT_STACK,
+            detail: fingerprint,
+            ..*event
+        });
+    }
+    fingerprint
+}
+
+#[inline(never)]
+fn send_stack(event: &Header) -> Option<()> {
+    let process = watched(event.pid)?;
+    // SAFETY: the value is this CPU's own, and every caller runs with interrupts off.
     let scratch = unsafe { &mut *SCRATCH.get_ptr_mut(0)? };
-    let registers = Task::current_user_registers();
-    let stack_pointer = registers.get(STACK_POINTER);
-    let (return_slot, return_address) = match thread_state(ids.tid) {
+    let (sample, registers) = (&mut scratch.sample, Task::current_user_registers());
+    sample.header = *event;
+    sample.instruction_pointer = registers.get(INSTRUCTION_POINTER);
+    sample.stack_pointer = registers.get(STACK_POINTER);
+    sample.frame_pointer = registers.get(FRAME_POINTER);
+    (sample.return_slot, sample.return_address) = match thread_state(event.tid) {
         Some(state) => (state.enter.stack_pointer, state.enter.return_address),
         None => (0, 0),
     };
-    scratch.sample = Sample {
-        header: header(kind::SAMPLE, ids, 0, now()),
-        instruction_pointer: registers.get(INSTRUCTION_POINTER),
-        stack_pointer,
-        frame_pointer: registers.get(FRAME_POINTER),
-        return_slot,
-        return_address,
-        python: python_position(process).unwrap_or(Zeroable::zeroed()),
-    };
-    let copied = copy_stack(&mut scratch.stack, stack_pointer.wrapping_sub(RED_ZONE));
-    send_prefix(
-        scratch,
-        opaque(size_of::<Sample>() as u64 + copied),
-        ids.pid,
-        Wake::IfFilling,
-    );
+    sample.python = python_position(process).unwrap_or(Zeroable::zeroed());
+    system_call::describe(registers, &mut sample.call);
+    let start = sample.stack_pointer.wrapping_sub(RED_ZONE);
+    let bytes = size_of::<Sample>() as u64 + copy_stack(&mut scratch.stack, start);
+    send_prefix(scratch, opaque(bytes), event.pid, Wake::IfFilling);
     Some(())
 }
 

@@ -1,115 +1,121 @@
-//! Hooks: `sched_switch` and `sched_wakeup`.
+//! Hooks: `sched_switch`, and `sched_waking`, which unlike `sched_wakeup` runs in the waker.
 //! Outputs: `PREEMPTED`, `BLOCKED`, `SWITCH_IN`, `WAKEUP` and `DISPLACED`.
 
-use aya_ebpf::btf_maps::PerCpuArray;
-use aya_ebpf::macros::{btf_map, raw_tracepoint};
+use aya_ebpf::macros::raw_tracepoint;
 use aya_ebpf::programs::RawTracePointContext;
-use kpx_common::events::{Blocked, Header, Named, kind};
+use bytemuck::Zeroable;
+use kpx_common::events::{Blocked, Header, Named, Wakeup, holder, kind};
 
-use super::maps::{setting, watched};
-use super::output::{header, now, send};
-use super::registers::{SYSCALL, SYSCALL_ARGUMENTS};
-use super::task::{Ids, Task};
+use super::maps::{CpuState, setting, this_cpu, watched};
+use super::output::{header, now, pace, send, send_prefix};
+use super::registers::{FUTEX, SYSCALL_ARGUMENTS};
+use super::sample::fingerprint_stack;
+use super::system_call;
+use super::task::{Ids, Task, current_cpu};
 
-/// The thread from which the tracer took this CPU, and when; a time of 0 for none.
-#[btf_map]
-static DISPLACED: PerCpuArray<Header, 1> = PerCpuArray::new();
+/// The idle task counts as an outsider here, as telling it apart would cost every switch.
+#[inline(always)]
+fn holder_of(pid: u32) -> u16 {
+    if pid == setting!(tracer_pid) {
+        holder::TRACER
+    } else if pid != 0 && watched(pid).is_some() {
+        holder::WATCHED
+    } else {
+        holder::OUTSIDER
+    }
+}
 
 #[raw_tracepoint(tracepoint = "sched_switch")]
-fn on_switch(context: RawTracePointContext) {
-    let involuntary = context.arg::<u64>(0) as u8 != 0;
+fn on_switch(context: RawTracePointContext) -> Option<()> {
     let (previous, next) = (Task(context.arg(1)), Task(context.arg(2)));
     let (leaving, arriving_pid) = (Ids::current(), next.pid());
-    let tracer = setting!(tracer_pid);
-
-    if leaving.pid == tracer {
-        if arriving_pid != tracer {
-            end_displacement();
-        }
-    } else if watched(leaving.pid).is_some() {
+    let (from, to) = (holder_of(leaving.pid), holder_of(arriving_pid));
+    if from == holder::OUTSIDER && to != holder::WATCHED {
+        return None;
+    }
+    let (cpu, time_ns) = (this_cpu()?, now());
+    if from == holder::TRACER && to != holder::TRACER && cpu.displaced.time_ns != 0 {
+        let event = Header {
+            kind: kind::DISPLACED,
+            time_ns,
+            ..cpu.displaced
+        };
+        send(&event, event.pid);
+        cpu.displaced.time_ns = 0;
+    }
+    if from == holder::WATCHED {
+        let involuntary = context.arg::<u64>(0) as u8 != 0;
         if involuntary || previous.is_runnable() {
-            let header = header(
-                kind::PREEMPTED,
-                leaving,
-                (arriving_pid == tracer).into(),
-                now(),
-            );
-            send(
-                &Named {
-                    header,
-                    name: next.leader().name(),
-                },
-                leaving.pid,
-            );
-            if arriving_pid == tracer {
-                DISPLACED.set(0, header, 0).ok();
+            let event = header(kind::PREEMPTED, leaving, 0, time_ns);
+            send_with_holder(cpu, &event, next, to);
+            if to == holder::TRACER {
+                cpu.displaced = event;
             }
         } else {
-            send_blocked(leaving);
+            send_blocked(cpu, leaving, time_ns);
         }
     }
-    if arriving_pid != tracer && watched(arriving_pid).is_some() {
+    if to == holder::WATCHED {
         let ids = Ids {
             pid: arriving_pid,
             tid: next.tid(),
         };
-        send(&header(kind::SWITCH_IN, ids, 0, now()), ids.pid);
+        let event = header(kind::SWITCH_IN, ids, current_cpu(), time_ns);
+        send_with_holder(cpu, &event, previous, from);
     }
+    Some(())
 }
 
-/// The saved registers name the system call, which spares the host a syscall tracepoint.
 #[inline(always)]
-fn send_blocked(ids: Ids) {
+fn send_with_holder(cpu: &mut CpuState, event: &Header, task: Task, holder: u16) {
+    let is_idle = holder == holder::OUTSIDER && task.is_idle();
+    let mut named = Named {
+        header: *event,
+        name: [0; 16],
+    };
+    named.header.subject = if is_idle { holder::NOBODY } else { holder };
+    if !is_idle {
+        named.name = task.leader().name();
+    }
+    send_prefix(&named, size_of::<Named>() as u64, event.pid, pace(cpu, 1));
+}
+
+#[inline(always)]
+fn send_blocked(cpu: &mut CpuState, ids: Ids, time_ns: u64) {
     let registers = Task::current_user_registers();
-    let event = Blocked {
-        header: header(kind::BLOCKED, ids, 0, now()),
-        syscall: (registers.get(SYSCALL) as i32).into(),
-        arguments: [
-            registers.get(SYSCALL_ARGUMENTS[0]),
-            registers.get(SYSCALL_ARGUMENTS[1]),
-        ],
+    let mut event = Blocked {
+        header: header(kind::BLOCKED, ids, 0, time_ns),
+        call: Zeroable::zeroed(),
     };
-    send(&event, ids.pid);
+    system_call::describe(registers, &mut event.call);
+    event.header.detail = fingerprint_stack(cpu, registers, &event.header);
+    send_prefix(&event, size_of::<Blocked>() as u64, ids.pid, pace(cpu, 1));
 }
 
-#[inline(always)]
-fn end_displacement() {
-    // SAFETY: the value is this CPU's own, and interrupts are off during a switch.
-    let Some(victim) = DISPLACED
-        .get_ptr_mut(0)
-        .map(|victim| unsafe { &mut *victim })
-    else {
-        return;
-    };
-    if victim.time_ns != 0 {
-        send(
-            &Header {
-                kind: kind::DISPLACED,
-                time_ns: now(),
-                ..*victim
-            },
-            victim.pid,
-        );
-        victim.time_ns = 0;
-    }
-}
-
-#[raw_tracepoint(tracepoint = "sched_wakeup")]
-fn on_wakeup(context: RawTracePointContext) {
+#[raw_tracepoint(tracepoint = "sched_waking")]
+fn on_waking(context: RawTracePointContext) -> Option<()> {
     let task = Task(context.arg(0));
     let pid = task.pid();
-    if pid != setting!(tracer_pid) && watched(pid).is_some() {
-        send(
-            &header(
-                kind::WAKEUP,
-                Ids {
-                    pid,
-                    tid: task.tid(),
-                },
-                0,
-                now(),
-            ),
-            pid,
-        );
+    if holder_of(pid) != holder::WATCHED {
+        return None;
     }
+    let (cpu, waker, tid) = (this_cpu()?, Ids::current(), task.tid());
+    let mut event = Wakeup {
+        header: header(kind::WAKEUP, Ids { pid, tid }, 0, now()),
+        futex: 0,
+        waker: waker.tid.into(),
+    };
+    let registers = Task::current_user_registers();
+    let mut bytes = size_of::<Header>();
+    if waker.pid == pid && system_call::number(registers) == FUTEX {
+        let of_waker = Header {
+            tid: waker.tid,
+            ..event.header
+        };
+        event.header.detail = fingerprint_stack(cpu, registers, &of_waker);
+        event.futex = registers.get(SYSCALL_ARGUMENTS[0]);
+        bytes = size_of::<Wakeup>();
+    }
+    send_prefix(&event, bytes as u64, pid, pace(cpu, 1));
+    Some(())
 }

@@ -29,6 +29,12 @@ impl Ids {
     }
 }
 
+#[inline(always)]
+pub fn current_cpu() -> u32 {
+    // SAFETY: the helper has no preconditions.
+    unsafe { generated::bpf_get_smp_processor_id() }
+}
+
 #[derive(Clone, Copy)]
 pub struct Task(pub u64);
 
@@ -80,6 +86,12 @@ impl Task {
     #[inline(always)]
     pub fn name(self) -> [u8; 16] {
         kernel(self.0, setting!(kernel.task_comm))
+    }
+
+    /// A CPU's idle task has pid 0 in the initial namespace.
+    #[inline(always)]
+    pub fn is_idle(self) -> bool {
+        kernel::<u32>(self.0, setting!(kernel.task_pid)) == 0
     }
 
     #[inline(always)]

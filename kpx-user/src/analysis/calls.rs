@@ -126,6 +126,13 @@ impl RankCalls {
         {
             sites.entry(key).or_default();
         }
+        let waits = rank
+            .threads
+            .values()
+            .flat_map(|it| it.unprobed_waits_s(catalog));
+        for (key, time_s) in waits.filter(|((call, _), _)| is_estimated(*call)) {
+            sites.entry(key).or_default().time_s += time_s;
+        }
         let mut errors_squared = BTreeMap::new();
         for (key @ &(call, _), site) in sites
             .iter_mut()

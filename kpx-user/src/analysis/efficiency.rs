@@ -3,7 +3,7 @@
 //! With u the useful time of each working thread, and T the window less the mean tracing time:
 //! load balance is mean u / max u, communication is max u / T, and parallel is their product.
 
-use super::report::{Efficiency, Times};
+use super::report::{Efficiency, Factors, Times};
 
 /// A thread other than the main one works if it was on a CPU for this share of the window.
 pub const WORKING_SHARE: f64 = 0.05;
@@ -37,6 +37,24 @@ pub fn efficiency(working: &[Times], window_s: f64) -> Efficiency {
         communication: Some(communication),
         ..Efficiency::default()
     }
+}
+
+/// POP's hybrid model. MPI's factors count all of a main thread's time outside MPI as useful, and
+/// OpenMP's are what is left of the whole.
+pub fn split_hybrid(whole: &mut Efficiency, main_threads: &[Times], window_s: f64) {
+    let outside_mpi: Vec<Times> = main_threads.iter().map(Times::as_process).collect();
+    let mpi = efficiency(&outside_mpi, window_s);
+    let rest = |whole: Option<f64>, mpi: Option<f64>| Some(whole? / mpi.filter(|&it| it > 0.0)?);
+    whole.mpi = Some(Factors {
+        parallel: mpi.parallel,
+        load_balance: mpi.load_balance,
+        communication: mpi.communication,
+    });
+    whole.openmp = Some(Factors {
+        parallel: rest(whole.parallel, mpi.parallel),
+        load_balance: rest(whole.load_balance, mpi.load_balance),
+        communication: rest(whole.communication, mpi.communication),
+    });
 }
 
 #[cfg(test)]

@@ -1,17 +1,27 @@
 //! Names the causes of lost time. Each cost is the wall time that the cure could save, and no time
 //! is in two of them: contention is taken out first, then imbalance, and communication is the rest.
 
+mod cpus;
+mod threads;
+
 use std::collections::BTreeMap;
 
 use super::catalog::{Catalog, Site};
 use super::efficiency::{max, mean};
+use super::locks::Lock;
+use super::network::Network;
+use super::off_cpu::total;
+use super::openmp::OpenMp;
 use super::profile::{RankSamples, extra_time};
+use super::ranks::RankTotals;
 use super::report::{CallSite, Finding, FindingKind, Rank, Times};
+use super::scheduler::tally;
+use super::time::Tally;
 use crate::wording::{self, ranks_text, seconds};
 
 /// Shares of the window below which a cause is noise, or the normal price of running in parallel.
 const LEAST_IMBALANCE: f64 = 0.04;
-const LEAST_CONTENTION: f64 = 0.08;
+
 const LEAST_COMMUNICATION: f64 = 0.2;
 /// A shorter window shows start-up, not the program.
 const SHORTEST_WINDOW_S: f64 = 0.05;
@@ -20,11 +30,17 @@ pub struct Evidence<'a> {
     pub window_s: f64,
     pub catalog: &'a Catalog,
     pub ranks: &'a [Rank],
-    /// These three are in the order of `ranks`. The first is each rank's busiest working thread.
+    /// These three are in the order of `ranks`.
+    pub totals: &'a [RankTotals<'a>],
     pub busiest: &'a [Times],
     pub samples: &'a [RankSamples],
-    pub preemptors_s: &'a [BTreeMap<String, f64>],
+
     pub call_sites: &'a [CallSite],
+    pub openmp: Option<&'a OpenMp>,
+    pub locks: &'a [Lock],
+    pub network: &'a Network,
+    pub host_cpus: usize,
+    pub sample_period_s: f64,
 }
 
 pub fn findings(evidence: &Evidence) -> Vec<Finding> {
@@ -33,11 +49,13 @@ pub fn findings(evidence: &Evidence) -> Vec<Finding> {
     }
     let mut findings: Vec<Finding> = [
         load_imbalance(evidence),
-        cpu_contention(evidence),
+        cpus::finding(evidence),
         communication(evidence),
+        tcp_within_host(evidence),
     ]
     .into_iter()
     .flatten()
+    .chain(threads::findings(evidence))
     .collect();
     findings.sort_by(|a, b| b.cost_s.total_cmp(&a.cost_s));
     findings
@@ -149,59 +167,55 @@ fn load_imbalance(evidence: &Evidence) -> Option<Finding> {
     })
 }
 
-fn cpu_contention(evidence: &Evidence) -> Option<Finding> {
-    let victims: Vec<usize> = (0..evidence.busiest.len())
-        .filter(|&index| evidence.busiest[index].preempted >= LEAST_CONTENTION * evidence.window_s)
-        .collect();
-    let worst = *victims.iter().max_by(|&&a, &&b| {
-        evidence.busiest[a]
-            .preempted
-            .total_cmp(&evidence.busiest[b].preempted)
-    })?;
-    let culprit = evidence.preemptors_s[worst]
-        .iter()
-        .max_by(|a, b| a.1.total_cmp(b.1))
-        .map(|(name, _)| name);
-    let is_own = culprit.is_some_and(|name| evidence.ranks.iter().any(|rank| rank.name == *name));
-    let (to_whom, advice) = match culprit {
-        Some(_) if is_own => (
-            " to the job's own ranks or threads".to_owned(),
-            "Run no more ranks and threads than cores, and bind each to its own.",
-        ),
-        Some(name) => (
-            format!(" to \"{}\"", wording::plain(name)),
-            "Move that process to other cores, or reserve the node.",
-        ),
-        None => (
-            " for a CPU".to_owned(),
-            "Check the job's CPU binding, and what else runs on its cores.",
-        ),
+/// The kernel's time on the sockets, which shared memory would not take.
+fn socket_s(evidence: &Evidence, index: usize) -> f64 {
+    let rank = &evidence.totals[index];
+    let mut connections = evidence.network.connections.iter();
+    let is_local = connections.any(|it| it.rank == rank.number && it.joins_ranks_of_a_host());
+    if is_local {
+        tally(rank, Tally::SocketSamples) * evidence.sample_period_s
+    } else {
+        0.0
+    }
+}
+
+fn tcp_within_host(evidence: &Evidence) -> Option<Finding> {
+    let local = || {
+        evidence
+            .network
+            .connections
+            .iter()
+            .filter(|it| it.joins_ranks_of_a_host())
     };
-    let ranks = evidence.numbers(&victims);
-    let amount = if ranks.len() == 1 { "" } else { "up to " };
-    let verb = if culprit.is_some() { "lost" } else { "waited" };
-    Some(Finding {
-        kind: FindingKind::CpuContention,
-        cost_s: max(evidence.busiest.iter().map(Times::useful))
-            - max(evidence.busiest.iter().map(undisturbed)),
+    let bytes = local().fold(0, |sum: u64, it| sum.saturating_add(it.bytes_sent));
+    let ranks = Vec::from_iter(std::collections::BTreeSet::from_iter(
+        local().map(|it| it.rank),
+    ));
+    (!ranks.is_empty()).then(|| Finding {
+        kind: FindingKind::TcpWithinHost,
+        cost_s: max((0..evidence.ranks.len()).map(|index| socket_s(evidence, index)))
+            .min(evidence.window_s),
         message: format!(
-            "{} {verb} {amount}{}{to_whom}.",
+            "{} share a host, but sent each other {} over TCP.",
             wording::capitalised(&ranks_text(&ranks)),
-            seconds(evidence.busiest[worst].preempted)
+            wording::bytes(bytes)
         ),
         ranks,
-        advice: advice.to_owned(),
+        advice:
+            "Let MPI use its shared-memory transport; containers need a common /dev/shm for that."
+                .to_owned(),
         site: None,
         object: None,
     })
 }
 
 fn communication(evidence: &Evidence) -> Option<Finding> {
-    let least_s = evidence
-        .busiest
-        .iter()
-        .map(|times| times.mpi)
-        .reduce(f64::min)?;
+    let own_s = |index: usize| {
+        let queued = evidence.totals[index].main_thread().off_cpu.queued_s.iter();
+        let queued_s = total(queued.filter(|(taker, _)| taker.inside).map(|it| *it.1));
+        evidence.busiest[index].mpi - queued_s - socket_s(evidence, index)
+    };
+    let least_s = (0..evidence.ranks.len()).map(own_s).reduce(f64::min)?;
     let dearest = evidence
         .call_sites
         .first()

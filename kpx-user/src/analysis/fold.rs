@@ -8,7 +8,9 @@ use std::collections::BTreeMap;
 use super::calls::SiteTotals;
 use super::catalog::Catalog;
 use super::time::ThreadTotals;
-use crate::recording::{self, Content, Counter, Coverage, Header, Interval, Progress, mark};
+use crate::recording::{
+    self, Connection, Content, Counter, Coverage, CpuTimes, Header, Interval, Progress, Usage, mark,
+};
 
 /// A real process makes five marks; a script may exec one program after another.
 const MOST_SEGMENTS: usize = 64;
@@ -30,6 +32,16 @@ pub struct ProcessTotals {
     pub sites: BTreeMap<(u32, u32), SiteTotals>,
     pub hits: BTreeMap<u32, u64>,
     pub lost_events: u64,
+    /// By region.
+    pub forks: BTreeMap<u32, u64>,
+    pub cpu_samples: BTreeMap<u32, u64>,
+    /// By thread.
+    pub allowed_cpus: BTreeMap<u32, Vec<u32>>,
+    /// By a futex's address.
+    pub variables: BTreeMap<u64, String>,
+    /// By inode and start.
+    pub connections: BTreeMap<(u64, u64), Connection>,
+    pub usage: Usage,
 }
 
 impl ProcessTotals {
@@ -53,6 +65,10 @@ impl ProcessTotals {
                 .entry(thread.tid)
                 .or_default()
                 .add_interval(thread);
+            if !thread.allowed_cpus.is_empty() {
+                self.allowed_cpus
+                    .insert(thread.tid, thread.allowed_cpus.clone());
+            }
         }
         for site in &interval.sites {
             self.sites
@@ -60,10 +76,22 @@ impl ProcessTotals {
                 .or_default()
                 .add(&site.into());
         }
-        for hits in interval.hits {
-            let total = self.hits.entry(hits.counter).or_default();
-            *total = total.saturating_add(hits.count);
-        }
+        let add = |totals: &mut BTreeMap<u32, u64>, key, more| {
+            let total = totals.entry(key).or_default();
+            *total = total.saturating_add(more);
+        };
+        interval
+            .hits
+            .iter()
+            .for_each(|it| add(&mut self.hits, it.counter, it.count));
+        interval
+            .forks
+            .iter()
+            .for_each(|it| add(&mut self.forks, it.region, it.count));
+        interval
+            .cpus
+            .iter()
+            .for_each(|it| add(&mut self.cpu_samples, it.cpu, it.count.into()));
         self.lost_events = self.lost_events.saturating_add(interval.lost_events);
     }
 }
@@ -77,6 +105,10 @@ pub struct Analysis {
     pub(super) counters: Vec<Counter>,
     pub(super) warnings: Vec<String>,
     pub(super) progress: Progress,
+    /// By the body's location: the site's, or 0.
+    pub(super) regions: BTreeMap<u32, u32>,
+    /// The first and the last.
+    pub(super) cpu_times: Vec<CpuTimes>,
 }
 
 impl Analysis {
@@ -109,6 +141,24 @@ impl Analysis {
             Content::Counter(counter) => self.counters.push(counter),
             Content::Warning(warning) => self.warnings.push(warning.text),
             Content::Progress(progress) => self.progress = progress,
+            Content::Region(region) => {
+                let site = self.regions.entry(region.body).or_default();
+                *site = region.site.max(*site);
+            }
+            Content::Variable(it) => drop(
+                self.process(it.process)
+                    .variables
+                    .insert(it.address, it.name),
+            ),
+            Content::Connection(it) => {
+                let connections = &mut self.process(it.process).connections;
+                connections.insert((it.inode, it.since_ns), it);
+            }
+            Content::Usage(usage) => self.process(usage.process).usage = usage,
+            Content::CpuTimes(times) => {
+                self.cpu_times.truncate(1);
+                self.cpu_times.push(times);
+            }
             Content::Communicator(_) | Content::Calls(_) => {}
         }
     }

@@ -2,8 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::catalog::Catalog;
+use super::efficiency::WORKING_SHARE;
 use super::fold::{Analysis, ProcessTotals};
-use super::time::{ThreadTotals, seconds};
+use super::openmp;
+use super::time::{Tally, ThreadTotals, seconds};
 use crate::recording::mark::Kind;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,6 +47,55 @@ pub struct RankTotals<'a> {
     pub number: u32,
     pub process: &'a ProcessTotals,
     pub threads: BTreeMap<u32, ThreadTotals>,
+    /// The OpenMP team, with the main thread; empty if there is none.
+    pub team: BTreeSet<u32>,
+    /// The threads that the efficiencies are about.
+    pub working: BTreeSet<u32>,
+}
+
+impl<'a> RankTotals<'a> {
+    fn new(
+        number: u32,
+        process: &'a ProcessTotals,
+        threads: BTreeMap<u32, ThreadTotals>,
+        window: Window,
+        catalog: &Catalog,
+    ) -> Self {
+        let such = |holds: &dyn Fn(&ThreadTotals) -> bool| -> BTreeSet<u32> {
+            threads
+                .iter()
+                .filter(|(_, thread)| holds(thread))
+                .map(|(&tid, _)| tid)
+                .collect()
+        };
+        let mut team = such(&|thread| openmp::is_in_team(thread, catalog));
+        team.extend((!team.is_empty() || !process.forks.is_empty()).then_some(process.record.pid));
+        let mut working = such(&|thread| window.share(thread.on_cpu_s()) >= WORKING_SHARE);
+        working.extend(team.iter().chain([&process.record.pid]));
+        Self {
+            number,
+            process,
+            threads,
+            team,
+            working,
+        }
+    }
+
+    pub fn working_threads(&self) -> impl Iterator<Item = &ThreadTotals> + Clone {
+        self.working.iter().filter_map(|tid| self.threads.get(tid))
+    }
+
+    pub fn main_thread(&self) -> &ThreadTotals {
+        &self.threads[&self.process.record.pid]
+    }
+
+    pub fn thread_name(&self, tid: u32) -> String {
+        self.process
+            .thread_names
+            .get(&tid)
+            .cloned()
+            .unwrap_or_default()
+    }
 }
 
 pub fn ranks(analysis: &Analysis) -> (Vec<RankTotals<'_>>, Window) {
@@ -66,18 +118,21 @@ pub fn ranks(analysis: &Analysis) -> (Vec<RankTotals<'_>>, Window) {
             }
         }
         threads.entry(process.record.pid).or_default();
+        let period_s = seconds(analysis.header.sample_period_ns);
+        threads
+            .values_mut()
+            .for_each(|thread| thread.resolve_blindness(period_s));
         threads
     };
     let mut ranks: Vec<RankTotals> = processes
         .into_iter()
-        .map(|process| RankTotals {
-            number: process
+        .map(|process| {
+            let number = process
                 .record
                 .world_rank
                 .or_else(|| free.next())
-                .unwrap_or(0),
-            process,
-            threads: clip(process),
+                .unwrap_or(0);
+            RankTotals::new(number, process, clip(process), window, &analysis.catalog)
         })
         .collect();
     ranks.sort_by_key(|rank| rank.number);
@@ -107,10 +162,7 @@ fn mpi_ranks(analysis: &Analysis) -> Vec<&ProcessTotals> {
         has_called(process)
             || match process.record.world_rank {
                 Some(_) => seen.insert(key(process)),
-                None => {
-                    process.record.requested && !any_numbered
-                        || !any_numbered && seen.insert(key(process))
-                }
+                None => !any_numbered && (process.record.requested || seen.insert(key(process))),
             }
     };
     candidates.iter().copied().filter(is_rank).collect()
@@ -123,7 +175,10 @@ fn plain_ranks(analysis: &Analysis) -> Vec<&ProcessTotals> {
             .segments
             .iter()
             .flat_map(|segment| segment.threads.values())
-            .map(ThreadTotals::on_cpu_s)
+            .map(|thread| {
+                thread.on_cpu_s()
+                    + thread.tally(Tally::BlindSamples) * seconds(analysis.header.sample_period_ns)
+            })
             .sum::<f64>()
     };
     if analysis.header.launched {

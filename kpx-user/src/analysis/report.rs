@@ -5,7 +5,11 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use super::catalog::Site;
+use super::locks::{Blocked, Lock};
+use super::network::Network;
+use super::openmp::OpenMp;
 use super::profile::Profile;
+use super::scheduler::{FileIo, Scheduler};
 
 pub const SCHEMA: u32 = 1;
 
@@ -23,6 +27,10 @@ pub struct Report {
     pub findings: Vec<Finding>,
     pub ranks: Vec<Rank>,
     pub call_sites: Vec<CallSite>,
+    pub openmp: Option<OpenMp>,
+    pub locks: Vec<Lock>,
+    pub blocked: Vec<Blocked>,
+    pub network: Network,
     pub shed: Vec<Shed>,
     pub samples: SampleCounts,
     #[serde(flatten)]
@@ -67,6 +75,16 @@ pub struct Efficiency {
     pub communication: Option<f64>,
     pub serialization: Option<f64>,
     pub transfer: Option<f64>,
+    /// With OpenMP, these two multiply to the first three figures.
+    pub mpi: Option<Factors>,
+    pub openmp: Option<Factors>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct Factors {
+    pub parallel: Option<f64>,
+    pub load_balance: Option<f64>,
+    pub communication: Option<f64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -75,6 +93,13 @@ pub enum FindingKind {
     LoadImbalance,
     CpuContention,
     Communication,
+    ThreadImbalance,
+    SerialSection,
+    OpenmpOverhead,
+    LockContention,
+    CpuThrottling,
+    Migration,
+    TcpWithinHost,
 }
 
 #[derive(Serialize)]
@@ -104,6 +129,30 @@ impl Times {
     pub fn useful(&self) -> f64 {
         self.compute + self.io + self.preempted + self.sleep
     }
+
+    /// A main thread's times as MPI sees them, to which waiting for other threads is computing.
+    pub fn as_process(&self) -> Self {
+        Self {
+            compute: self.compute + self.openmp + self.lock,
+            openmp: 0.0,
+            lock: 0.0,
+            ..*self
+        }
+    }
+
+    pub fn mean(all: &[Self]) -> Self {
+        let of = |part: fn(&Self) -> f64| super::efficiency::mean(all.iter().map(part));
+        Self {
+            compute: of(|it| it.compute),
+            mpi: of(|it| it.mpi),
+            openmp: of(|it| it.openmp),
+            lock: of(|it| it.lock),
+            io: of(|it| it.io),
+            preempted: of(|it| it.preempted),
+            sleep: of(|it| it.sleep),
+            tracing: of(|it| it.tracing),
+        }
+    }
 }
 
 #[derive(Serialize)]
@@ -118,6 +167,10 @@ pub struct Rank {
     pub return_probes_withheld: Option<String>,
     pub end: End,
     pub time_s: Times,
+    /// The mean of its working threads.
+    pub working_time_s: Times,
+    pub scheduler: Scheduler,
+    pub file_io: FileIo,
     pub threads: Vec<Thread>,
     pub calls: BTreeMap<String, CallTotals>,
     pub call_sites: Vec<CallSite>,
@@ -135,6 +188,9 @@ pub struct End {
 pub struct Thread {
     pub tid: u32,
     pub name: String,
+    pub working: bool,
+    /// The CPUs that it may use; `None` if it took no sample.
+    pub cpus: Option<Vec<u32>>,
     pub time_s: Times,
 }
 

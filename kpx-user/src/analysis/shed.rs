@@ -68,6 +68,14 @@ pub fn probed_spans(
         .collect()
 }
 
+pub fn probed_share(
+    changes: &[Coverage],
+    window: Window,
+    is_shed: impl Fn(&Coverage) -> bool,
+) -> f64 {
+    share(&probed_spans(changes, window, is_shed), window)
+}
+
 pub fn share(spans: &[Span], window: Window) -> f64 {
     window.share(
         spans
@@ -87,7 +95,7 @@ mod tests {
         let change = |time_s: u64, shed_calls: &[u32]| Coverage {
             time_ns: time_s * second,
             shed_calls: shed_calls.to_vec(),
-            shed_counters: Vec::new(),
+            ..Coverage::default()
         };
         let changes = [
             change(3, &[1]),

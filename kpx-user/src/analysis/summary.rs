@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::calls::{RankCalls, call_sites};
-use super::efficiency::{WORKING_SHARE, efficiency, mean};
+use super::efficiency::{efficiency, mean, split_hybrid};
 use super::findings::{Evidence, findings};
 use super::fold::Analysis;
 use super::profile::{Counted, RankSamples, profile};
@@ -11,23 +11,13 @@ use super::ranks::{RankTotals, Window, ranks};
 use super::report::{
     Basis, End, Method, Overhead, Rank, Report, SCHEMA, SampleCounts, Shed, Thread, Times,
 };
-use super::shed;
-use super::time::{Part, ThreadTotals, seconds};
-use crate::recording::ReturnProbes;
+use super::time::{ThreadTotals, seconds};
+use super::{locks, network, openmp, scheduler, shed};
+use crate::recording::{Coverage, ReturnProbes};
 use crate::wording;
 
 /// Deeper than any stack that the collector records.
 const DEEPEST_STACK: usize = 4096;
-
-fn working<'a>(rank: &'a RankTotals, window: Window) -> impl Iterator<Item = &'a ThreadTotals> {
-    let works = move |tid: u32, thread: &ThreadTotals| {
-        tid == rank.process.record.pid || window.share(thread.on_cpu_s()) >= WORKING_SHARE
-    };
-    rank.threads
-        .iter()
-        .filter(move |(tid, thread)| works(**tid, thread))
-        .map(|(_, thread)| thread)
-}
 
 impl Analysis {
     /// `whole` says whether the file that held the records was.
@@ -39,41 +29,49 @@ impl Analysis {
             .iter()
             .map(|rank| RankCalls::new(rank, &shed_calls, catalog))
             .collect();
+        let names = totals
+            .iter()
+            .map(|it| it.process.record.name.as_str())
+            .collect();
         let ranks: Vec<Rank> = totals
             .iter()
             .zip(&calls)
-            .map(|(rank, calls)| self.rank(rank, calls))
+            .map(|(rank, calls)| self.rank(rank, calls, &names))
             .collect();
         let call_sites = call_sites(&calls, catalog);
         let samples: Vec<RankSamples> = totals.iter().map(|rank| self.rank_samples(rank)).collect();
         let counted = self.counted(&totals, window);
 
-        let times: Vec<Vec<Times>> = totals
+        let working = ranks
             .iter()
-            .map(|rank| {
-                working(rank, window)
-                    .map(|thread| thread.times(catalog))
-                    .collect()
-            })
-            .collect();
-        let busiest = |threads: &Vec<Times>| {
-            threads
-                .iter()
-                .copied()
-                .max_by(|a, b| a.useful().total_cmp(&b.useful()))
-                .unwrap_or_default()
-        };
+            .flat_map(|rank| &rank.threads)
+            .filter(|it| it.working);
+        let mut efficiency = efficiency(
+            &working.map(|it| it.time_s).collect::<Vec<_>>(),
+            window.seconds(),
+        );
+        let openmp = openmp::openmp(self, &totals, window);
+        if openmp.is_some() {
+            let main_threads: Vec<Times> = ranks.iter().map(|rank| rank.time_s).collect();
+            split_hybrid(&mut efficiency, &main_threads, window.seconds());
+        }
+        let (locks, network) = (
+            locks::locks(&totals, catalog, window),
+            network::network(&totals),
+        );
         let findings = findings(&Evidence {
             window_s: window.seconds(),
             catalog,
             ranks: &ranks,
-            busiest: &times.iter().map(busiest).collect::<Vec<_>>(),
+            totals: &totals,
+            busiest: &ranks.iter().zip(&totals).map(busiest).collect::<Vec<_>>(),
             samples: &samples,
-            preemptors_s: &totals
-                .iter()
-                .map(|rank| preemptors_s(rank, window))
-                .collect::<Vec<_>>(),
             call_sites: &call_sites,
+            openmp: openmp.as_ref(),
+            locks: &locks,
+            network: &network,
+            host_cpus: self.header.host.as_ref().map_or(0, |host| host.cpus.len()),
+            sample_period_s: seconds(self.header.sample_period_ns),
         });
         let complete = whole && self.progress.finished;
         let overhead = self.overhead(&totals, window);
@@ -88,8 +86,12 @@ impl Analysis {
             warnings: self.all_warnings(&ranks, &overhead, complete),
             basis: self.basis(&totals, &ranks, &counted, window),
             overhead,
-            efficiency: efficiency(&times.concat(), window.seconds()),
+            efficiency,
             findings,
+            openmp,
+            locks,
+            blocked: locks::blocked(&totals, catalog),
+            network,
             shed: shed_calls
                 .into_iter()
                 .map(|call| self.shed(call, window))
@@ -103,23 +105,22 @@ impl Analysis {
         }
     }
 
-    fn rank(&self, rank: &RankTotals, calls: &RankCalls) -> Rank {
+    fn rank(&self, rank: &RankTotals, calls: &RankCalls, names: &BTreeSet<&str>) -> Rank {
         let record = &rank.process.record;
-        let thread = |(&tid, totals): (&u32, &ThreadTotals)| {
-            let name = rank
-                .process
-                .thread_names
-                .get(&tid)
-                .cloned()
-                .unwrap_or_default();
-            Thread {
-                tid,
-                name,
-                time_s: totals.times(&self.catalog),
-            }
+        let thread = |(&tid, totals): (&u32, &ThreadTotals)| Thread {
+            tid,
+            name: rank.thread_name(tid),
+            working: rank.working.contains(&tid),
+            cpus: rank.process.allowed_cpus.get(&tid).cloned(),
+            time_s: totals.times(&self.catalog),
         };
         let mut threads: Vec<Thread> = rank.threads.iter().map(thread).collect();
         threads.sort_by_key(|thread| thread.tid != record.pid);
+        let working: Vec<Times> = threads
+            .iter()
+            .filter(|it| it.working)
+            .map(|it| it.time_s)
+            .collect();
         let end = record.end.unwrap_or_default();
         Rank {
             rank: rank.number,
@@ -152,6 +153,9 @@ impl Analysis {
                 in_call: (end.in_call != 0).then(|| self.catalog.call_name(end.in_call).to_owned()),
             },
             time_s: threads.first().map(|main| main.time_s).unwrap_or_default(),
+            working_time_s: Times::mean(&working),
+            scheduler: scheduler::scheduler(self, rank, |name| names.contains(name)),
+            file_io: scheduler::file_io(self, rank),
             threads,
             calls: calls.by_name(&self.catalog),
             call_sites: call_sites([calls], &self.catalog),
@@ -238,48 +242,6 @@ impl Analysis {
         }
     }
 
-    /// The delay to the job: what the worst-hit thread paid itself, and the CPU time that the
-    /// collector took from any, since a rank that is held up holds up the others.
-    fn overhead(&self, ranks: &[RankTotals], window: Window) -> Overhead {
-        let threads = || ranks.iter().flat_map(|rank| working(rank, window));
-        let own_s = |thread: &ThreadTotals| thread.tracing_s() - thread.part(Part::Collector);
-        let worst = threads().max_by(|a, b| own_s(a).total_cmp(&own_s(b)));
-        // Threads that share a CPU also pay for each other.
-        let cpus = self
-            .header
-            .host
-            .as_ref()
-            .map_or(1, |host| host.cpus.len().max(1)) as f64;
-        let paid = |part| {
-            window.share(
-                worst
-                    .map_or(0.0, |thread| thread.part(part))
-                    .max(threads().map(|thread| thread.part(part)).sum::<f64>() / cpus),
-            )
-        };
-        let (probes, sampling, scheduler) = (
-            paid(Part::Probes),
-            paid(Part::Sampling),
-            paid(Part::Scheduler),
-        );
-        let collector =
-            window.share(threads().fold(0.0, |total, thread| total + thread.part(Part::Collector)));
-        Overhead {
-            estimated: probes + sampling + scheduler + collector,
-            budget: self.header.budget,
-            lost_events: ranks.iter().fold(0, |total, rank| {
-                total.saturating_add(rank.process.lost_events)
-            }),
-            probes,
-            sampling,
-            scheduler,
-            collector,
-            collector_cpu_s: seconds(self.progress.collector_cpu_ns),
-            startup_s: seconds(self.header.startup_ns),
-            call_cost_s: seconds(self.header.call_cost_ns),
-        }
-    }
-
     fn basis(
         &self,
         totals: &[RankTotals],
@@ -287,13 +249,12 @@ impl Analysis {
         counted: &[Counted],
         window: Window,
     ) -> BTreeMap<&'static str, Option<Basis>> {
-        let probed_share = |is_shed: fn(&crate::recording::Coverage) -> bool| {
-            shed::share(&shed::probed_spans(&self.coverage, window, is_shed), window)
-        };
+        let probed_share =
+            |is_shed: fn(&Coverage) -> bool| shed::probed_share(&self.coverage, window, is_shed);
         let estimated = window.share(mean(
             totals
                 .iter()
-                .flat_map(|rank| working(rank, window))
+                .flat_map(|rank| rank.working_threads())
                 .map(|thread| thread.estimated_mpi_s(&self.catalog)),
         ));
         let all_exact = ranks
@@ -310,7 +271,9 @@ impl Analysis {
             coverage: 1.0,
         };
         // Only a call that was under way at the attach is estimated while all the calls are exact.
-        let time = if all_exact && estimated < 0.5 {
+        let has_teams = totals.iter().any(|rank| !rank.team.is_empty());
+        let was_blind = self.coverage.iter().any(|change| change.shed_scheduler);
+        let time = if all_exact && estimated < 0.5 && !has_teams && !was_blind {
             Basis {
                 coverage: 1.0 - estimated,
                 ..exact
@@ -332,7 +295,19 @@ impl Analysis {
         } else {
             windows(probed_share(|change| !change.shed_counters.is_empty()))
         };
+        let unless_shed = |is_shed: fn(&Coverage) -> bool| {
+            if self.coverage.iter().any(is_shed) {
+                windows(probed_share(is_shed))
+            } else {
+                exact
+            }
+        };
+        let switches = unless_shed(|change| change.shed_scheduler);
         let sections = [
+            ("locks", switches),
+            ("blocked", switches),
+            ("scheduler", switches),
+            ("network", unless_shed(|change| change.shed_network)),
             ("efficiency", time),
             ("ranks", time),
             ("findings", time),
@@ -340,7 +315,8 @@ impl Analysis {
             ("call_sites", calls),
             ("counts", counts),
         ];
-        let profile = ["functions", "loops", "lines"].map(|name| (name, sampled));
+        let profile =
+            ["functions", "loops", "lines", "openmp", "file_io"].map(|name| (name, sampled));
         sections
             .into_iter()
             .chain(profile)
@@ -362,7 +338,12 @@ impl Analysis {
         }
         if overhead.lost_events > 0 {
             let lost = wording::count(overhead.lost_events);
-            warnings.push(format!("{lost} events were lost, so the counts of the ranks that they belong to are lower bounds; trace without --exact, or leave a core free"));
+            let remedy = if overhead.budget.is_none() {
+                "trace without --exact, or "
+            } else {
+                ""
+            };
+            warnings.push(format!("{lost} events were lost, so the counts of the ranks that they belong to are lower bounds; {remedy}leave a core free"));
         }
         if let Some(until_ns) = self.progress.calls_until_ns {
             let kept = wording::seconds(seconds(until_ns.saturating_sub(self.header.start_ns)));
@@ -381,8 +362,17 @@ impl Analysis {
     }
 }
 
-fn preemptors_s(rank: &RankTotals, window: Window) -> BTreeMap<String, f64> {
-    let mut all = ThreadTotals::default();
-    working(rank, window).for_each(|thread| all.add(thread, 1.0));
-    all.preemptors_s
+/// The times by which a rank compares with the others.
+fn busiest((rank, totals): (&Rank, &RankTotals)) -> Times {
+    if !totals.team.is_empty() {
+        return rank.time_s.as_process();
+    }
+    let working = rank
+        .threads
+        .iter()
+        .filter(|it| it.working)
+        .map(|it| it.time_s);
+    working
+        .max_by(|a, b| a.useful().total_cmp(&b.useful()))
+        .unwrap_or_default()
 }

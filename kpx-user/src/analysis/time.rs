@@ -1,14 +1,16 @@
 //! Turns a thread's booked times and samples into the parts of `time_s`.
 //!
 //! Time inside probed calls is measured. The time outside them can still hold MPI: a shed call, or
-//! one that began before the attach. The samples taken outside probed calls say which share of it
-//! does. With every probe in place that share is 0, and nothing is estimated.
+//! one that began before the attach. It also holds the OpenMP runtime's spinning. The samples taken
+//! outside probed calls say which shares those have. Without OpenMP, and with every probe in place,
+//! nothing is estimated.
 
 use std::collections::BTreeMap;
 
 use super::catalog::Catalog;
+use super::off_cpu::{OffCpu, Team, total};
 use super::report::Times;
-use crate::recording::ThreadInterval;
+use crate::recording::{Frame, ThreadInterval};
 
 /// Standard deviations in half a 95% interval.
 const Z_95: f64 = 1.96;
@@ -27,6 +29,8 @@ pub enum Part {
     RunningInside,
     WaitingInside,
     BlockedUnprobed,
+    BlockedOpenMp,
+    Blind,
     Probes,
     Sampling,
     Scheduler,
@@ -34,6 +38,27 @@ pub enum Part {
 }
 
 const PARTS: usize = Part::Collector as usize + 1;
+const OFF_CPU_OUTSIDE: [Part; 6] = [
+    Part::PreemptedOutside,
+    Part::Lock,
+    Part::Io,
+    Part::Sleep,
+    Part::BlockedUnprobed,
+    Part::BlockedOpenMp,
+];
+
+#[derive(Clone, Copy)]
+pub enum Tally {
+    BlindSamples,
+    FileSamples,
+    SocketSamples,
+    Switches,
+    Migrations,
+    ForcedMigrations,
+    MigratingNs,
+}
+
+const TALLIES: usize = Tally::MigratingNs as usize + 1;
 
 #[derive(Clone, Copy, Default)]
 pub struct SampleCount {
@@ -44,9 +69,21 @@ pub struct SampleCount {
 #[derive(Clone, Default)]
 pub struct ThreadTotals {
     parts_s: [f64; PARTS],
+    tallies: [f64; TALLIES],
     /// By leaf frame.
     pub samples: BTreeMap<u32, SampleCount>,
-    pub preemptors_s: BTreeMap<String, f64>,
+    /// The same samples, of those that were in a parallel region.
+    pub team_samples: BTreeMap<(u32, Team), SampleCount>,
+    pub off_cpu: OffCpu,
+    /// The intervals in which the scheduler was seen through a window only.
+    windows: Option<Box<Self>>,
+}
+
+impl SampleCount {
+    fn add(&mut self, other: Self, weight: f64) {
+        self.outside += weight * other.outside;
+        self.inside += weight * other.inside;
+    }
 }
 
 /// Time in an unprobed call, as samples give it.
@@ -68,47 +105,113 @@ impl ThreadTotals {
             interval.running_inside_ns,
             interval.waiting_inside_ns,
             interval.blocked_unprobed_ns,
+            interval.blocked_openmp_ns,
+            interval.blind_ns,
             interval.probes_ns,
             interval.sampling_ns,
             interval.scheduler_ns,
             interval.collector_ns,
         ];
-        let counted = |samples: &crate::recording::Samples| {
-            (
-                samples.frame,
-                SampleCount {
-                    outside: samples.outside.into(),
-                    inside: samples.inside.into(),
-                },
-            )
+        let tallies: [u64; TALLIES] = [
+            interval.blind_samples.into(),
+            interval.file_samples.into(),
+            interval.socket_samples.into(),
+            interval.switches,
+            interval.migrations,
+            interval.forced_migrations,
+            interval.migrating_ns,
+        ];
+        let mut new = Self {
+            parts_s: parts_ns.map(seconds),
+            tallies: tallies.map(|it| it as f64),
+            off_cpu: interval.into(),
+            ..Self::default()
         };
-        let preemptors_s = interval
-            .preemptions
-            .iter()
-            .map(|preemption| (preemption.by.clone(), seconds(preemption.time_ns)))
-            .collect();
-        self.add(
-            &Self {
-                parts_s: parts_ns.map(seconds),
-                samples: interval.samples.iter().map(counted).collect(),
-                preemptors_s,
-            },
-            1.0,
-        );
+        if interval.is_window {
+            self.windows.get_or_insert_default().add(&new, 1.0);
+        }
+        for samples in &interval.samples {
+            let count = SampleCount {
+                outside: samples.outside.into(),
+                inside: samples.inside.into(),
+            };
+            new.samples
+                .entry(samples.frame)
+                .or_default()
+                .add(count, 1.0);
+            if samples.region != 0 || samples.leads {
+                let key = (samples.frame, (samples.region, samples.leads));
+                new.team_samples.entry(key).or_default().add(count, 1.0);
+            }
+        }
+        self.add(&new, 1.0);
     }
 
     pub fn add(&mut self, other: &Self, weight: f64) {
-        for (total, part) in self.parts_s.iter_mut().zip(other.parts_s) {
-            *total += weight * part;
+        let mine = self.parts_s.iter_mut().chain(&mut self.tallies);
+        for (total, more) in mine.zip(other.parts_s.iter().chain(&other.tallies)) {
+            *total += weight * more;
         }
-        for (&frame, count) in &other.samples {
-            let total = self.samples.entry(frame).or_default();
-            total.outside += weight * count.outside;
-            total.inside += weight * count.inside;
+        for (&frame, &count) in &other.samples {
+            self.samples.entry(frame).or_default().add(count, weight);
         }
-        for (name, time_s) in &other.preemptors_s {
-            *self.preemptors_s.entry(name.clone()).or_default() += weight * time_s;
+        for (&key, &count) in &other.team_samples {
+            self.team_samples.entry(key).or_default().add(count, weight);
         }
+        self.off_cpu.add(&other.off_cpu, weight);
+        if let Some(windows) = &other.windows {
+            self.windows.get_or_insert_default().add(windows, weight);
+        }
+    }
+
+    /// Shares out the time in which the scheduler's probes were shed. Samples say how much of it was on
+    /// a CPU; the rest is taken to have gone as it did in the windows.
+    pub fn resolve_blindness(&mut self, sample_period_s: f64) {
+        let blind_s = std::mem::take(&mut self.parts_s[Part::Blind as usize]);
+        if blind_s == 0.0 {
+            return;
+        }
+        let running_s = blind_s.min(self.tally(Tally::BlindSamples) * sample_period_s);
+        self.parts_s[Part::RunningOutside as usize] += running_s;
+        let off_s = |totals: &Self| total(OFF_CPU_OUTSIDE.map(|part| totals.part(part)));
+        let typical = match self.windows.take().filter(|windows| off_s(windows) > 0.0) {
+            Some(windows) => *windows,
+            None => self.clone(),
+        };
+        if off_s(&typical) == 0.0 {
+            let part = if running_s > blind_s / 2.0 {
+                Part::RunningOutside
+            } else {
+                Part::Sleep
+            };
+            self.parts_s[part as usize] += blind_s - running_s;
+            return;
+        }
+        let weight = (blind_s - running_s) / off_s(&typical);
+        for part in OFF_CPU_OUTSIDE {
+            self.parts_s[part as usize] += weight * typical.part(part);
+        }
+        self.off_cpu.add(&typical.off_cpu.outside_calls(), weight);
+    }
+
+    pub fn tally(&self, tally: Tally) -> f64 {
+        self.tallies[tally as usize]
+    }
+
+    /// The time that the thread existed, without tracing.
+    pub fn life_s(&self) -> f64 {
+        total(self.parts_s) - self.tracing_s()
+    }
+
+    /// Gives the time that samples stand for, with the waits for a CPU among them.
+    pub fn sample_clock(&self) -> impl Fn(SampleCount) -> f64 + use<> {
+        let each = |time_s: f64, samples: f64| if samples > 0.0 { time_s / samples } else { 0.0 };
+        let outside_s = each(self.active_outside_s(), self.samples_outside());
+        let inside_s = each(
+            self.part(Part::RunningInside),
+            total(self.samples.values().map(|it| it.inside)),
+        );
+        move |count| count.outside * outside_s + count.inside * inside_s
     }
 
     pub fn part(&self, part: Part) -> f64 {
@@ -143,14 +246,17 @@ impl ThreadTotals {
     pub fn unprobed_samples(&self, catalog: &Catalog) -> BTreeMap<(u32, u32), f64> {
         let mut by_site = BTreeMap::new();
         for (&frame, count) in self.samples.iter().filter(|(_, count)| count.outside > 0.0) {
-            if let Some(leaf) = catalog.frame(frame).filter(|leaf| leaf.call != 0) {
-                let location = catalog
-                    .frame(leaf.caller)
-                    .map_or(0, |caller| caller.location);
-                *by_site.entry((leaf.call, location)).or_default() += count.outside;
+            if let Some(site) = catalog.call_site(frame) {
+                *by_site.entry(site).or_default() += count.outside;
             }
         }
         by_site
+    }
+
+    /// The same for the time blocked.
+    pub fn unprobed_waits_s(&self, catalog: &Catalog) -> impl Iterator<Item = ((u32, u32), f64)> {
+        let waits = self.off_cpu.waits.iter().filter(|(wait, _)| !wait.inside);
+        waits.filter_map(|(wait, amount)| Some((catalog.call_site(wait.frame)?, amount.time_s)))
     }
 
     /// The time that `samples` of the samples outside probed calls stand for.
@@ -169,34 +275,65 @@ impl ThreadTotals {
         }
     }
 
-    /// The share of the time outside probed calls that is MPI all the same.
-    fn unprobed_share(&self, catalog: &Catalog) -> f64 {
-        let all = self.samples_outside();
-        if all > 0.0 {
-            self.unprobed_samples(catalog).values().sum::<f64>() / all
-        } else {
-            0.0
-        }
+    /// The share of the samples outside probed calls that have such a leaf.
+    fn share(&self, catalog: &Catalog, counts: impl Fn(&Frame) -> bool) -> f64 {
+        let such = self
+            .samples
+            .iter()
+            .filter(|(leaf, _)| catalog.frame(**leaf).is_some_and(&counts));
+        total(such.map(|(_, count)| count.outside)) / self.samples_outside().max(f64::MIN_POSITIVE)
     }
 
     pub fn estimated_mpi_s(&self, catalog: &Catalog) -> f64 {
-        self.unprobed_share(catalog) * self.active_outside_s()
+        self.share(catalog, |leaf| leaf.call != 0) * self.active_outside_s()
     }
 
     pub fn times(&self, catalog: &Catalog) -> Times {
-        let own = 1.0 - self.unprobed_share(catalog);
+        let mpi = self.share(catalog, |leaf| leaf.call != 0);
+        let openmp = self.share(catalog, |leaf| leaf.call == 0 && leaf.openmp != 0);
+        let own = (1.0 - mpi - openmp).max(0.0);
         let measured_mpi = self.part(Part::RunningInside)
             + self.part(Part::WaitingInside)
             + self.part(Part::BlockedUnprobed);
         Times {
             compute: own * self.part(Part::RunningOutside),
-            mpi: measured_mpi + self.estimated_mpi_s(catalog),
-            openmp: 0.0,
+            mpi: measured_mpi + mpi * self.active_outside_s(),
+            openmp: self.part(Part::BlockedOpenMp) + openmp * self.active_outside_s(),
             lock: self.part(Part::Lock),
             io: self.part(Part::Io),
             preempted: own * self.part(Part::PreemptedOutside),
             sleep: self.part(Part::Sleep),
             tracing: self.tracing_s(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// ```text
+    /// | sleep 1 | window: run 0.1, lock 0.1 | blind 1.8, half of it sampled |
+    /// ```
+    #[test]
+    fn blind_time_goes_as_it_did_in_the_windows() {
+        let mut totals = ThreadTotals::default();
+        totals.add_interval(&ThreadInterval {
+            sleep_ns: 1_000_000_000,
+            ..ThreadInterval::default()
+        });
+        totals.add_interval(&ThreadInterval {
+            running_outside_ns: 100_000_000,
+            lock_ns: 100_000_000,
+            blind_ns: 1_800_000_000,
+            blind_samples: 90,
+            is_window: true,
+            ..ThreadInterval::default()
+        });
+        totals.resolve_blindness(0.01);
+        let times = totals.times(&Catalog::default());
+        for part in [times.compute, times.lock, times.sleep] {
+            assert!((part - 1.0).abs() < 1e-9, "{times:?}");
         }
     }
 }

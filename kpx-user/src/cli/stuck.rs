@@ -26,7 +26,7 @@ pub struct Options {
     #[arg(long)]
     only: bool,
     /// How long a call must stay pending to count as blocked
-    #[arg(short, long, default_value = "1s", value_parser = humantime::parse_duration)]
+    #[arg(short, long, default_value = "1s", value_parser = super::trace::parse_duration)]
     duration: Duration,
     /// How to print the result
     #[arg(long, value_enum, default_value = "text")]

@@ -1,7 +1,7 @@
 //! `kpx-trace -p PID` and `kpx-trace -- COMMAND`.
 
 use std::ffi::OsString;
-use std::fs::File;
+
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Duration, SystemTime};
@@ -78,7 +78,7 @@ pub struct Options {
 }
 
 /// A bare number is seconds.
-fn parse_duration(text: &str) -> Result<Duration, String> {
+pub(super) fn parse_duration(text: &str) -> Result<Duration, String> {
     let bare = text
         .trim()
         .parse()
@@ -99,27 +99,6 @@ fn parse_budget(text: &str) -> Result<f64, String> {
         .filter(|percent| (0.0..=100.0).contains(percent))
         .map(|percent| percent / 100.0);
     budget.ok_or_else(|| "give a percentage up to 100 with its sign, such as 2% or 0.5%".to_owned())
-}
-
-/// Files that this run made, which go again unless the trace gets under way.
-#[derive(Default)]
-struct Unstarted(Vec<PathBuf>);
-
-impl Unstarted {
-    fn create(&mut self, path: &std::path::Path, force: bool) -> Result<File> {
-        let file = caller::create_private(path, force)?;
-        self.0
-            .extend(file.metadata()?.is_file().then(|| path.to_owned()));
-        Ok(file)
-    }
-}
-
-impl Drop for Unstarted {
-    fn drop(&mut self) {
-        self.0
-            .iter()
-            .for_each(|path| drop(std::fs::remove_file(path)));
-    }
 }
 
 pub fn run(options: Options) -> Result<ExitCode> {
@@ -146,11 +125,11 @@ pub fn run(options: Options) -> Result<ExitCode> {
         .enable_all()
         .build()?;
     let traced = runtime.block_on(trace(&options, &pids, path, pending, &mut launched));
-    let Some(launched) = launched else {
+    let Some(mut launched) = launched else {
         return traced.map(|()| ExitCode::SUCCESS);
     };
     let failed = traced.inspect_err(complain).is_err();
-    let status = launched.wait();
+    let status = runtime.block_on(session::await_end(&mut launched))?;
     Ok(if failed && status == 0 {
         ExitCode::FAILURE
     } else {
@@ -178,15 +157,15 @@ async fn trace(
         None => session::watch_job(&mut collector, pids, options.only)?,
     }
     collector.survey()?;
-    let mut unstarted = Unstarted::default();
+    let mut outputs = caller::Outputs::default();
     let report_file = options
         .report
         .as_ref()
-        .map(|path| unstarted.create(path, options.force))
+        .map(|path| outputs.create(path, options.force))
         .transpose()?;
-    collector.begin(unstarted.create(&path, options.force)?)?;
+    collector.begin(outputs.create(&path, options.force)?)?;
     *launched = pending.map(Pending::exec).transpose()?;
-    unstarted.0.clear();
+    outputs.keep();
 
     let subject = options.words.first().map_or_else(
         || collector.describe(),

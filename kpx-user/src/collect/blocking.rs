@@ -1,30 +1,37 @@
 //! Says what a blocked thread waits for, from the system call that it is in.
 
+use std::os::unix::fs::MetadataExt;
+
+use kpx_common::events::SystemCall;
 use procfs::process::{Syscall, Task};
 
-use super::ledger::{Cpu, Wait};
+use crate::recording::Cause;
 
 const SYS_FUTEX_WAIT: i64 = 455;
 const SYS_EPOLL_PWAIT2: i64 = 441;
 
-/// `syscall` is negative in a page fault.
-pub fn wait_of(syscall: i64, [first, second]: [u64; 2]) -> Wait {
+/// Any futex is `Cause::Futex` here, since only the stack tells its kind.
+pub fn cause_of(call: &SystemCall) -> Cause {
     // With no descriptors, these are old ways to sleep.
     let io_if = |descriptors: u64| {
         if descriptors as u32 == 0 {
-            Wait::Sleep
+            Cause::Sleep
         } else {
-            Wait::Io
+            Cause::OtherIo
         }
     };
-    match syscall {
-        libc::SYS_futex | libc::SYS_futex_waitv | SYS_FUTEX_WAIT => Wait::Lock,
+    let [first, second, _] = call.arguments;
+    match i64::from(call.number) {
+        libc::SYS_futex | libc::SYS_futex_waitv | SYS_FUTEX_WAIT => Cause::Futex,
         libc::SYS_ppoll => io_if(second),
         libc::SYS_pselect6 => io_if(first),
         #[cfg(target_arch = "x86_64")]
         libc::SYS_poll => io_if(second),
         #[cfg(target_arch = "x86_64")]
         libc::SYS_select => io_if(first),
+        #[cfg(target_arch = "x86_64")]
+        libc::SYS_epoll_wait => Cause::OtherIo,
+        libc::SYS_epoll_pwait | SYS_EPOLL_PWAIT2 | libc::SYS_io_uring_enter => Cause::OtherIo,
         #[cfg(target_arch = "x86_64")]
         libc::SYS_open
         | libc::SYS_creat
@@ -34,10 +41,23 @@ pub fn wait_of(syscall: i64, [first, second]: [u64; 2]) -> Wait {
         | libc::SYS_rename
         | libc::SYS_unlink
         | libc::SYS_mkdir
-        | libc::SYS_rmdir
-        | libc::SYS_epoll_wait
-        | libc::SYS_sendfile
-        | libc::SYS_sync_file_range => Wait::Io,
+        | libc::SYS_rmdir => Cause::File,
+        libc::SYS_openat
+        | libc::SYS_openat2
+        | libc::SYS_sync
+        | libc::SYS_msync
+        | libc::SYS_newfstatat
+        | libc::SYS_statx
+        | libc::SYS_truncate
+        | libc::SYS_unlinkat
+        | libc::SYS_mkdirat
+        | libc::SYS_renameat2
+        | libc::SYS_io_getevents
+        | libc::SYS_io_submit => Cause::File,
+        // The descriptor is gone by the time that `close` waits, which it does to write a file back.
+        libc::SYS_close => Cause::File,
+        #[cfg(target_arch = "x86_64")]
+        libc::SYS_sendfile | libc::SYS_sync_file_range => by_file_type(call.mode),
         libc::SYS_read
         | libc::SYS_write
         | libc::SYS_readv
@@ -48,26 +68,15 @@ pub fn wait_of(syscall: i64, [first, second]: [u64; 2]) -> Wait {
         | libc::SYS_pwritev
         | libc::SYS_preadv2
         | libc::SYS_pwritev2
-        | libc::SYS_openat
-        | libc::SYS_openat2
-        | libc::SYS_close
         | libc::SYS_fsync
         | libc::SYS_fdatasync
-        | libc::SYS_sync
         | libc::SYS_syncfs
-        | libc::SYS_msync
         | libc::SYS_fstat
-        | libc::SYS_newfstatat
-        | libc::SYS_statx
         | libc::SYS_getdents64
         | libc::SYS_flock
         | libc::SYS_fcntl
         | libc::SYS_ftruncate
-        | libc::SYS_truncate
         | libc::SYS_fallocate
-        | libc::SYS_unlinkat
-        | libc::SYS_mkdirat
-        | libc::SYS_renameat2
         | libc::SYS_lseek
         | libc::SYS_splice
         | libc::SYS_copy_file_range
@@ -79,38 +88,67 @@ pub fn wait_of(syscall: i64, [first, second]: [u64; 2]) -> Wait {
         | libc::SYS_sendmsg
         | libc::SYS_recvmsg
         | libc::SYS_sendmmsg
-        | libc::SYS_recvmmsg
-        | libc::SYS_epoll_pwait
-        | SYS_EPOLL_PWAIT2
-        | libc::SYS_io_getevents
-        | libc::SYS_io_submit
-        | libc::SYS_io_uring_enter => Wait::Io,
-        _ => Wait::Sleep,
+        | libc::SYS_recvmmsg => by_file_type(call.mode),
+        _ => Cause::Sleep,
     }
 }
 
-/// The state of a thread about which no event has come yet.
-pub fn current_state(task: &Task) -> Cpu {
-    match task.syscall() {
+fn by_file_type(mode: u32) -> Cause {
+    match mode & libc::S_IFMT {
+        libc::S_IFREG | libc::S_IFDIR | libc::S_IFBLK => Cause::File,
+        libc::S_IFSOCK => Cause::Socket,
+        _ => Cause::OtherIo,
+    }
+}
+
+/// What a thread is blocked in, about which no event has come yet; `None` if it is runnable.
+pub fn current_call(task: &Task) -> Option<SystemCall> {
+    let (number, arguments) = match task.syscall() {
         Ok(Syscall::Blocked {
             syscall_number,
-            argument_registers: [first, second, ..],
+            argument_registers: [first, second, third, ..],
             ..
-        }) => Cpu::Blocked(wait_of(syscall_number, [first, second])),
-        Ok(_) => Cpu::Running,
+        }) => (syscall_number as i32, [first, second, third]),
+        Ok(_) => return None,
         // The line is shorter for a thread that is stopped outside any system call.
-        Err(_) => Cpu::Blocked(Wait::Sleep),
-    }
+        Err(_) => (-1, [u64::MAX; 3]),
+    };
+    let file = std::fs::metadata(format!("/proc/{}/fd/{}", task.pid, arguments[0]));
+    let (mode, inode) = file.map_or((0, 0), |file| (file.mode(), file.ino()));
+    Some(SystemCall {
+        number,
+        mode,
+        inode,
+        arguments,
+    })
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
+    fn cause(number: i64, arguments: [u64; 3], mode: u32) -> Cause {
+        cause_of(&SystemCall {
+            number: number as i32,
+            mode,
+            inode: 0,
+            arguments,
+        })
+    }
+
     #[test]
     fn polling_nothing_is_sleep() {
-        assert_eq!(wait_of(libc::SYS_ppoll, [0, 0]), Wait::Sleep);
-        assert_eq!(wait_of(libc::SYS_ppoll, [0x1000, 2]), Wait::Io);
-        assert_eq!(wait_of(libc::SYS_pselect6, [0, 0]), Wait::Sleep);
+        assert_eq!(cause(libc::SYS_ppoll, [0; 3], 0), Cause::Sleep);
+        assert_eq!(cause(libc::SYS_ppoll, [0x1000, 2, 0], 0), Cause::OtherIo);
+        assert_eq!(cause(libc::SYS_pselect6, [0; 3], 0), Cause::Sleep);
+    }
+
+    #[test]
+    fn a_read_goes_by_what_is_read() {
+        let read = |mode| cause(libc::SYS_read, [3, 0, 0], mode | 0o644);
+        assert_eq!(
+            [libc::S_IFREG, libc::S_IFSOCK, libc::S_IFIFO].map(read),
+            [Cause::File, Cause::Socket, Cause::OtherIo]
+        );
     }
 }

@@ -18,13 +18,13 @@ use super::sink::Sink;
 use super::stacks::{Tools, UNNAMED_CALL};
 use super::survey::{Surveyor, note_hazards};
 use super::unwind::Unwinder;
-use super::{Request, host};
+use super::{Request, host, usage};
 use crate::analysis::Analysis;
 use crate::job::discovery;
 use crate::probes::calibration::{self, Costs};
-use crate::probes::governor::{self, Governor};
+use crate::probes::governor::{self, Governor, Shedding};
 use crate::probes::loader::{Probes, Ring, online_cpus};
-use crate::probes::placer::Placer;
+use crate::probes::placer::{InFlight, Placer};
 use crate::recording::{self, Content, Progress, Warning};
 use crate::runtimes::calls::{CALLS, FunctionId};
 use crate::runtimes::screening::Hazard;
@@ -34,6 +34,9 @@ const TURN_EVENTS: usize = 50_000;
 
 /// The least budget that leaves room for naming places while the job runs.
 const NAMING_BUDGET: f64 = 0.015;
+const SLEEPERS_PER_CUT: usize = 16;
+/// Reading /proc/stat takes milliseconds on a large host.
+const CUTS_PER_CPU_TIMES: u64 = 10;
 
 pub struct Collector {
     probes: Probes,
@@ -53,16 +56,16 @@ pub struct Collector {
     disarranged: bool,
     /// When the oldest exec or library load that has not been looked into happened.
     loaded_at_ns: Option<u64>,
-    has_had_ranks: bool,
     warned: FxHashSet<String>,
     /// CPU time spent on new processes and libraries in this period, which sheds nothing.
     setup_ns: u64,
+    blind: budget::Blindness,
+    cuts: u64,
 }
 
 impl Collector {
     pub fn new(request: &Request) -> Result<Self> {
-        let (mut probes, mut rings) =
-            Probes::load(governor::wake_every(request.budget), &request.without)?;
+        let (mut probes, mut rings) = Probes::load(request.budget, &request.without)?;
         let costs = calibration::measure(&mut probes, &mut rings)?;
 
         let cpus = online_cpus()?;
@@ -94,6 +97,8 @@ impl Collector {
                 sink,
                 unwinder: Unwinder::default(),
                 frames: Vec::new(),
+                shedding: Shedding::default(),
+                has_had_ranks: false,
             },
             processes: FxHashMap::default(),
             last_process: 0,
@@ -101,7 +106,8 @@ impl Collector {
             end_ns: u64::MAX,
             disarranged: false,
             loaded_at_ns: None,
-            has_had_ranks: false,
+            blind: budget::Blindness::default(),
+            cuts: 0,
             warned: FxHashSet::default(),
             setup_ns: 0,
         })
@@ -171,7 +177,7 @@ impl Collector {
         self.probes.start_sampling(self.header.sample_period_ns)?;
         self.arrange();
         for process in self.processes.values_mut() {
-            process.examine_sleepers(&mut self.tools);
+            process.examine_sleepers(usize::MAX, &mut self.tools);
         }
         self.header.startup_ns = clock_ns(ClockId::CLOCK_PROCESS_CPUTIME_ID);
         (self.header.start_ns, self.header.start_unix_ns) =
@@ -214,7 +220,10 @@ impl Collector {
         ) {
             (1, Some(mpi)) => format!("1 rank of {name} ({mpi})"),
             (count, Some(mpi)) => format!("{count} ranks of {name} ({mpi})"),
-            _ => format!("{name}, which has not loaded MPI so far"),
+            _ => match first.and_then(|process| process.record.openmp.as_ref()) {
+                Some(openmp) => format!("{name} ({openmp})"),
+                None => format!("{name}, which has loaded neither MPI nor OpenMP so far"),
+            },
         }
     }
 
@@ -266,11 +275,12 @@ impl Collector {
             return;
         }
         match header.kind {
+            kind::STRAY => self.disarranged |= self.placer.note_stray(header.subject),
             kind::OUTSIDER => self.disarranged |= self.placer.stop_sharing(),
             kind::THREAD_START if pid == header.tid && !self.processes.contains_key(&pid) => {
                 self.add_process(pid, Some(header.detail), time_ns);
             }
-            kind::PROCESS_END => self.end_process(pid, Some(header.detail as i32), time_ns),
+
             _ => {}
         }
         let Some(process) = self.processes.get_mut(&pid) else {
@@ -293,11 +303,14 @@ impl Collector {
                 self.disarranged = true;
             }
             _ => {
-                if let Some(cost_ns) =
+                if let Some((function, cost_ns)) =
                     process.take_event(&header, bytes, &self.costs, &mut self.tools)
                     && let Some(governor) = &mut self.governor
                 {
-                    governor.charge(FunctionId(header.subject), cost_ns);
+                    governor.charge(function, cost_ns);
+                }
+                if header.kind == kind::PROCESS_END {
+                    self.end_process(pid, Some(header.detail as i32), time_ns);
                 }
             }
         }
@@ -305,6 +318,13 @@ impl Collector {
 
     fn end_process(&mut self, pid: u32, wait_status: Option<i32>, time_ns: u64) {
         self.note_losses(time_ns);
+        if self
+            .processes
+            .get(&pid)
+            .is_some_and(|it| it.target.library.is_some() || !self.tools.has_had_ranks)
+        {
+            self.read_connections();
+        }
         if let Some(process) = self.processes.remove(&pid) {
             self.disarranged |= process.target.loader.is_some();
             process.end(wait_status, time_ns, &mut self.tools);
@@ -313,25 +333,30 @@ impl Collector {
 
     fn arrange(&mut self) {
         self.disarranged = false;
-        let in_flight = self
+        let mut in_flight = InFlight::default();
+        for open in self
             .processes
             .values()
-            .flat_map(|process| process.threads.values())
-            .filter_map(|thread| thread.link())
-            .collect();
-        let shedding = self
-            .governor
-            .as_ref()
-            .map(|governor| governor.shedding.clone())
-            .unwrap_or_default();
+            .flat_map(|it| it.threads.values())
+            .filter_map(|it| it.open.as_ref())
+        {
+            let is_kept = !self
+                .tools
+                .shedding
+                .is_shed(FunctionId(open.enter.header.subject));
+            *in_flight.entry(open.enter.link).or_default() |= is_kept;
+        }
         let mut targets: Vec<_> = self
             .processes
             .values_mut()
             .map(|process| &mut process.target)
             .collect();
-        let closed = self
-            .placer
-            .arrange(&mut self.probes, &mut targets, &shedding, &in_flight);
+        let closed = self.placer.arrange(
+            &mut self.probes,
+            &mut targets,
+            &self.tools.shedding,
+            &in_flight,
+        );
         if !closed.is_empty() && self.header.start_ns != 0 {
             self.drain();
             let now_ns = monotonic_ns();
@@ -387,16 +412,51 @@ impl Collector {
         gone.into_iter()
             .for_each(|pid| self.end_process(pid, None, now_ns));
         for process in self.processes.values_mut() {
-            process.examine_sleepers(&mut self.tools);
+            process.examine_sleepers(SLEEPERS_PER_CUT, &mut self.tools);
             process.cut(now_ns, &mut self.tools);
         }
+        self.read_connections();
+        if self.cuts.is_multiple_of(CUTS_PER_CPU_TIMES) {
+            self.read_cpu_times(now_ns);
+        }
+        self.cuts += 1;
         self.tools.places.exchange(&mut self.tools.sink);
-        self.tools.sink.flush(progress(now_ns, &self.header));
+        let progress = self.progress(now_ns);
+        self.tools.sink.flush(progress);
+    }
+
+    fn read_connections(&mut self) {
+        for connection in self.probes.connections() {
+            if let Some(process) = self.processes.get_mut(&connection.header.pid) {
+                process.update_connection(&connection, &mut self.tools);
+            }
+        }
+    }
+
+    fn read_cpu_times(&mut self, time_ns: u64) {
+        let cpus = self.header.host.iter().flat_map(|host| &host.cpus);
+        if let Some(times) = usage::cpu_times(time_ns, cpus.map(|cpu| cpu.id)) {
+            self.tools.sink.put(Content::CpuTimes(times));
+        }
+    }
+
+    fn progress(&self, time_ns: u64) -> Progress {
+        let cpu_ns = clock_ns(ClockId::CLOCK_PROCESS_CPUTIME_ID);
+        Progress {
+            time_ns,
+            collector_cpu_ns: cpu_ns - self.header.startup_ns,
+            blind_collector_ns: self.blind.collector_ns(cpu_ns),
+            ..Progress::default()
+        }
     }
 
     /// Detaches. Returns the analysis of all the records, and how writing them went.
     pub fn finish(mut self) -> Result<(Analysis, Result<()>)> {
         self.end_ns = monotonic_ns();
+        let last = Progress {
+            finished: true,
+            ..self.progress(self.end_ns)
+        };
         self.placer.close_all();
         self.probes.stop_sampling()?;
         self.processes
@@ -405,12 +465,11 @@ impl Collector {
         while self.drain() {}
         self.note_losses(self.end_ns);
         for process in self.processes.values_mut() {
-            process.cut(self.end_ns, &mut self.tools);
+            process.detach(self.end_ns, &mut self.tools);
         }
-        let last = Progress {
-            finished: true,
-            ..progress(self.end_ns, &self.header)
-        };
+        self.read_connections();
+        self.read_cpu_times(self.end_ns);
+
         self.counters
             .complaints()
             .into_iter()
@@ -423,15 +482,5 @@ impl Collector {
         places.finish(&mut sink);
         sink.flush(last);
         sink.finish()
-    }
-}
-
-fn progress(time_ns: u64, header: &recording::Header) -> Progress {
-    let collector_cpu_ns = clock_ns(ClockId::CLOCK_PROCESS_CPUTIME_ID) - header.startup_ns;
-    Progress {
-        time_ns,
-        collector_cpu_ns,
-        calls_until_ns: None,
-        finished: false,
     }
 }

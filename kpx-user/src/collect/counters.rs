@@ -66,13 +66,16 @@ impl Counters {
 
     fn search(&mut self, object: &Arc<Object>, tools: &mut Tools) {
         let mut found: Vec<CountTarget> = Vec::new();
-        for (result, matched) in
-            count_targets::resolve(&self.patterns, std::slice::from_ref(object))
-                .into_iter()
-                .zip(&mut self.matched)
-        {
+        for (pattern, matched) in self.patterns.iter().zip(&mut self.matched) {
+            // A glob is not meant for the C library's insides.
+            if object.is_system() && pattern.contains(['*', '?']) {
+                continue;
+            }
+            let result =
+                count_targets::resolve(std::slice::from_ref(pattern), std::slice::from_ref(object));
             for target in result
                 .into_iter()
+                .flatten()
                 .flatten()
                 .take(MOST_COUNTERS as usize + 1)
             {
@@ -89,7 +92,8 @@ impl Counters {
             .filter_map(|target| self.define(target, tools))
             .collect();
         self.by_object.insert(object.id, sites);
-        self.searched.push(object.clone());
+        self.searched
+            .extend((!object.is_system()).then(|| object.clone()));
     }
 
     fn define(&mut self, target: CountTarget, tools: &mut Tools) -> Option<Arc<CounterSite>> {

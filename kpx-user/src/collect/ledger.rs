@@ -12,11 +12,11 @@
 
 use std::mem::take;
 
-use crate::recording::{Preemption, ThreadInterval};
+use crate::recording::ThreadInterval;
 
 /// A debt above this was an overestimate, and is not carried into unrelated time.
 const MOST_OWED_NS: u64 = 200_000;
-const MOST_PREEMPTORS: usize = 32;
+const LONGEST_ROUSING_NS: u64 = 500_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Wait {
@@ -25,16 +25,20 @@ pub enum Wait {
     Sleep,
     /// In an MPI call whose entry was not seen.
     UnprobedMpi,
+    OpenMp,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cpu {
     Running,
-    /// With the name of the process that took the CPU, if one did.
-    Runnable(Option<[u8; 16]>),
+    Runnable,
+    /// Runnable after this wait.
+    Woken(Wait),
     /// Runnable, while the tracer has its CPU.
     Displaced,
     Blocked(Wait),
+    /// The scheduler's probes are shed, or no event has come since they were.
+    Unknown,
 }
 
 #[derive(Clone, Copy)]
@@ -51,7 +55,12 @@ pub struct Ledger {
     call_ns: Option<u64>,
     owed_ns: [u64; 3],
     times: ThreadInterval,
-    preemptors: Vec<([u8; 16], u64)>,
+    /// When the scheduler's probes came back; `u64::MAX` while they are shed.
+    blind_until_ns: u64,
+    began_blind: bool,
+    /// For `OffCpu`, which takes them.
+    pub blocked_ns: u64,
+    pub queued_ns: u64,
     /// For the governor, which resets them.
     pub spent_ns: u64,
     pub displaced_ns: u64,
@@ -66,7 +75,10 @@ impl Ledger {
             call_ns: None,
             owed_ns: [0; 3],
             times,
-            preemptors: Vec::new(),
+            blind_until_ns: 0,
+            began_blind: false,
+            blocked_ns: 0,
+            queued_ns: 0,
             spent_ns: 0,
             displaced_ns: 0,
         }
@@ -83,28 +95,50 @@ impl Ledger {
 
     pub fn change(&mut self, time_ns: u64, cpu: Cpu) {
         self.advance(time_ns);
-        self.cpu = cpu;
+        if time_ns >= self.blind_until_ns {
+            self.cpu = cpu;
+        }
     }
 
     pub fn wake(&mut self, time_ns: u64) {
-        // A wake-up can also reach a thread that has not yet left its CPU.
-        if let Cpu::Blocked(_) = self.cpu {
-            self.change(time_ns, Cpu::Runnable(None));
+        match self.cpu {
+            Cpu::Blocked(wait) => self.change(time_ns, Cpu::Woken(wait)),
+            Cpu::Unknown => self.change(time_ns, Cpu::Runnable),
+            // A wake-up can also reach a thread that has not yet left its CPU.
+            _ => {}
         }
     }
 
-    pub fn switch_in(&mut self, time_ns: u64) {
-        // It only seemed to run: /proc does not tell running from runnable.
-        if self.cpu == Cpu::Running {
-            self.cpu = Cpu::Runnable(None);
+    /// `was_idle` says that the CPU had nothing else to do.
+    pub fn switch_in(&mut self, time_ns: u64, was_idle: bool) {
+        match self.cpu {
+            // It only seemed to run: /proc does not tell running from runnable.
+            Cpu::Running => self.cpu = Cpu::Runnable,
+            // Nobody kept it waiting: rousing a CPU is part of the wait itself.
+            Cpu::Woken(wait) if was_idle && time_ns < self.since_ns + LONGEST_ROUSING_NS => {
+                self.cpu = Cpu::Blocked(wait)
+            }
+            _ => {}
         }
         self.change(time_ns, Cpu::Running);
+    }
+
+    /// For when the scheduler's probes are shed, and when they are back.
+    pub fn set_blind(&mut self, time_ns: u64, blind: bool) {
+        if blind {
+            self.change(time_ns, Cpu::Unknown);
+        }
+        self.blind_until_ns = if blind { u64::MAX } else { time_ns };
     }
 
     pub fn owe(&mut self, instrument: Instrument, cost_ns: u64) {
         let owed = &mut self.owed_ns[instrument as usize];
         *owed = (*owed + cost_ns).min(MOST_OWED_NS);
         self.spent_ns += cost_ns;
+    }
+
+    pub fn is_in_call(&self) -> bool {
+        self.call_ns.is_some()
     }
 
     pub fn enter_call(&mut self) {
@@ -123,17 +157,14 @@ impl Ledger {
     /// Hands over the time booked up to now, and starts afresh.
     pub fn close(&mut self, time_ns: u64) -> ThreadInterval {
         self.advance(time_ns);
-        let named = |(name, time_ns): ([u8; 16], u64)| Preemption {
-            by: super::event::text(&name),
-            time_ns,
-        };
+        let is_blind = self.cpu == Cpu::Unknown;
         ThreadInterval {
-            preemptions: self.preemptors.drain(..).map(named).collect(),
+            is_window: std::mem::replace(&mut self.began_blind, is_blind) && is_blind,
             ..take(&mut self.times)
         }
     }
 
-    fn advance(&mut self, time_ns: u64) {
+    pub fn advance(&mut self, time_ns: u64) {
         let mut elapsed = time_ns.saturating_sub(self.since_ns);
         self.since_ns += elapsed;
         let times = &mut self.times;
@@ -142,7 +173,8 @@ impl Ledger {
             self.displaced_ns += elapsed;
             return;
         }
-        if self.cpu == Cpu::Running {
+        let may_run = matches!(self.cpu, Cpu::Running | Cpu::Unknown);
+        if may_run {
             let parts = [
                 &mut times.probes_ns,
                 &mut times.sampling_ns,
@@ -155,10 +187,14 @@ impl Ledger {
                 elapsed -= paid;
             }
         }
+        match self.cpu {
+            Cpu::Runnable | Cpu::Woken(_) => self.queued_ns += elapsed,
+            Cpu::Blocked(_) => self.blocked_ns += elapsed,
+            _ => {}
+        }
         if let Some(call_ns) = &mut self.call_ns {
             *call_ns += elapsed;
-            let running = self.cpu == Cpu::Running;
-            *(if running {
+            *(if may_run {
                 &mut times.running_inside_ns
             } else {
                 &mut times.waiting_inside_ns
@@ -167,19 +203,16 @@ impl Ledger {
         }
         *match self.cpu {
             Cpu::Running => &mut times.running_outside_ns,
-            Cpu::Runnable(_) | Cpu::Displaced => &mut times.preempted_outside_ns,
+            Cpu::Unknown => &mut times.blind_ns,
             Cpu::Blocked(Wait::Lock) => &mut times.lock_ns,
             Cpu::Blocked(Wait::Io) => &mut times.io_ns,
             Cpu::Blocked(Wait::Sleep) => &mut times.sleep_ns,
-            Cpu::Blocked(Wait::UnprobedMpi) => &mut times.blocked_unprobed_ns,
-        } += elapsed;
-        if let Cpu::Runnable(Some(name)) = self.cpu {
-            if let Some((_, total)) = self.preemptors.iter_mut().find(|(known, _)| *known == name) {
-                *total += elapsed;
-            } else if self.preemptors.len() < MOST_PREEMPTORS {
-                self.preemptors.push((name, elapsed));
+            Cpu::Blocked(Wait::UnprobedMpi) | Cpu::Woken(Wait::UnprobedMpi) => {
+                &mut times.blocked_unprobed_ns
             }
-        }
+            Cpu::Blocked(Wait::OpenMp) | Cpu::Woken(Wait::OpenMp) => &mut times.blocked_openmp_ns,
+            Cpu::Runnable | Cpu::Woken(_) | Cpu::Displaced => &mut times.preempted_outside_ns,
+        } += elapsed;
     }
 }
 
@@ -196,7 +229,9 @@ mod tests {
             + t.lock_ns
             + t.io_ns
             + t.sleep_ns
-            + t.blocked_unprobed_ns;
+            + t.blocked_unprobed_ns
+            + t.blocked_openmp_ns
+            + t.blind_ns;
         outside
             + t.running_inside_ns
             + t.waiting_inside_ns
@@ -215,12 +250,12 @@ mod tests {
         let mut ledger = Ledger::new(0, Cpu::Running);
         ledger.change(100, Cpu::Blocked(Wait::Io));
         ledger.wake(150);
-        ledger.switch_in(160);
+        ledger.switch_in(160, false);
         ledger.change(200, Cpu::Running);
         ledger.enter_call();
         ledger.owe(Instrument::Probe, 3);
         ledger.change(250, Cpu::Displaced);
-        ledger.switch_in(270);
+        ledger.switch_in(270, false);
         ledger.change(300, Cpu::Running);
         assert_eq!(ledger.leave_call(), 77);
         let expected = ThreadInterval {
@@ -238,27 +273,43 @@ mod tests {
     #[test]
     fn a_thread_first_seen_switching_in_was_waiting_for_a_cpu() {
         let mut ledger = Ledger::new(0, Cpu::Running);
-        ledger.switch_in(40);
+        ledger.switch_in(40, false);
         assert_eq!(ledger.close(100).preempted_outside_ns, 40);
+    }
+
+    /// ```text
+    /// 0        100            300   350      400
+    /// | compute | probes shed  | ... | compute |
+    /// ```
+    #[test]
+    fn a_thread_stays_unknown_until_an_event_after_the_probes_are_back() {
+        let mut ledger = Ledger::new(0, Cpu::Running);
+        ledger.set_blind(100, true);
+        ledger.change(200, Cpu::Running);
+        ledger.set_blind(300, false);
+        ledger.switch_in(350, false);
+        let times = ledger.close(400);
+        assert_eq!((times.running_outside_ns, times.blind_ns), (150, 250));
     }
 
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
         #[test]
-        fn parts_add_up_in_any_order_of_events(events in prop::collection::vec((0..9u8, 0..10_000u64), 0..200)) {
+        fn parts_add_up_in_any_order_of_events(events in prop::collection::vec((0..11u8, 0..10_000u64), 0..200)) {
             let mut ledger = Ledger::new(0, Cpu::Running);
             let mut booked = 0;
             for (kind, time_ns) in events {
                 match kind {
                     0 => ledger.change(time_ns, Cpu::Blocked(Wait::Lock)),
-                    1 => ledger.change(time_ns, Cpu::Runnable(Some([b'x'; 16]))),
+                    1 => ledger.change(time_ns, Cpu::Runnable),
                     2 => ledger.change(time_ns, Cpu::Displaced),
                     3 => ledger.wake(time_ns),
-                    4 => ledger.switch_in(time_ns),
+                    4 => ledger.switch_in(time_ns, false),
                     5 => ledger.owe(Instrument::Sample, time_ns),
                     6 => ledger.enter_call(),
                     7 => drop(ledger.leave_call()),
+                    8 | 9 => ledger.set_blind(time_ns, kind == 8),
                     _ => booked += total(&ledger.close(time_ns)),
                 }
             }

@@ -6,11 +6,14 @@ mod collector;
 mod count_targets;
 mod counters;
 mod event;
+mod futexes;
 mod host;
 pub mod inspect;
 mod ledger;
 mod loops;
 mod mpi;
+mod network;
+mod off_cpu;
 mod places;
 pub mod priority;
 mod process;
@@ -19,8 +22,10 @@ mod sink;
 mod stacks;
 mod survey;
 pub mod symbols;
+mod teams;
 mod thread;
 pub mod unwind;
+mod usage;
 
 pub use collector::Collector;
 

@@ -37,7 +37,7 @@ struct Query {
 pub struct Places {
     objects: FxHashSet<ObjectId>,
     locations: FxHashMap<(Option<ObjectId>, u64), u32>,
-    script_lines: FxHashMap<(Option<String>, Option<String>, Option<u32>), u32>,
+    script_lines: FxHashMap<SourceFrame, u32>,
     last_location: u32,
     /// Keyed by the frame with an id of 0.
     frames: FxHashMap<Frame, u32>,
@@ -137,12 +137,11 @@ impl Places {
     }
 
     pub fn script_location(&mut self, frame: SourceFrame, sink: &mut Sink) -> u32 {
-        let key = (frame.function.clone(), frame.file.clone(), frame.line);
-        if let Some(&id) = self.script_lines.get(&key) {
+        if let Some(&id) = self.script_lines.get(&frame) {
             return id;
         }
         let location = self.new_location(0, 0, sink);
-        self.script_lines.insert(key, location);
+        self.script_lines.insert(frame.clone(), location);
         sink.put(Content::Source(Source {
             location,
             lines: vec![source_line(frame)],

@@ -1,88 +1,42 @@
 //! Folds one process's events into records.
 
+mod calls;
 mod sampling;
+mod scheduling;
 
 use std::collections::BTreeMap;
 
-use kpx_common::events::{Enter, Exit, Header, Named, Sample, kind, slot};
+use kpx_common::events::{Ended, Header, Named, Sample, kind};
+use kpx_common::network::Connection;
 use rustc_hash::FxHashMap;
 
+use self::calls::Books;
+use self::scheduling::WaitStack;
 use super::blocking;
 use super::event::{self, decode};
+use super::futexes::Futexes;
 use super::ledger::{Cpu, Instrument, Ledger};
-use super::mpi::{CallBook, Invocation};
+use super::mpi::CallBook;
+use super::network::Connections;
 use super::stacks::{Code, Tools};
+use super::teams::Teams;
 use super::thread::Thread;
-use crate::job::address_space::read_memory;
+use super::usage::Usage;
+use crate::job::cgroup;
 use crate::probes::calibration::{CallCost, Costs};
 use crate::probes::placer::Target;
-use crate::recording::{self, Content, Hits, Interval, Mark, mark};
-use crate::runtimes::accessors;
-use crate::runtimes::calls::{FunctionId, Operation};
+use crate::recording::preemption::Holder;
+use crate::recording::{self, Content, CpuSamples, Hits, Interval, Mark, mark};
+use crate::runtimes::calls::FunctionId;
 
-/// What booking a call needs of its process.
-pub struct Books {
-    id: u32,
-    pub code: Code,
-    pub calls: CallBook,
-}
-
-impl Books {
-    /// Ends the thread's open call, with its exit if that was seen.
-    fn finish_call(&mut self, thread: &mut Thread, exit: Option<&Exit>, tools: &mut Tools) {
-        let Some(mut open) = thread.open.take() else {
-            return;
-        };
-        self.calls.book_time(&mut open, thread.ledger.leave_call());
-        let code = &self.code;
-        let abi = code.library.as_ref().and_then(|library| library.abi);
-        let call = Invocation {
-            call: open.id.call(),
-            abi,
-            enter: &open.enter,
-            exit,
-            arrays: &thread.arrays,
-        };
-        self.calls
-            .finish(&open, &call, &mut thread.log, |communicator| {
-                let object = &code.library.as_ref()?.object;
-                let bias = code
-                    .space
-                    .loaded()
-                    .iter()
-                    .find(|loaded| loaded.object.id == object.id)?
-                    .bias;
-                let read = |address| {
-                    let mut word = [0; 8];
-                    (read_memory(code.pid as i32, address, &mut word) > 0)
-                        .then_some(u64::from_ne_bytes(word))
-                };
-                accessors::neighbours(&object.image, bias, communicator, &read)
-            });
-        if thread.log.is_full() {
-            self.write_log(thread, open.enter.header.tid, tools);
-        }
-    }
-
-    fn write_log(&mut self, thread: &mut Thread, tid: u32, tools: &mut Tools) {
-        for communicator in self.calls.new_communicators.drain(..) {
-            tools
-                .sink
-                .put(Content::Communicator(recording::Communicator {
-                    process: self.id,
-                    ..communicator
-                }));
-        }
-        if let Some(calls) = thread.log.take(self.id, tid) {
-            tools.sink.put_calls(calls);
-        }
-    }
-}
+/// Threads that waited this long in an interval beside an idle CPU may have been throttled.
+const SUSPECT_IDLE_NS: u64 = 20_000_000;
 
 pub struct Process {
     pub record: recording::Process,
     pub target: Target,
     pub books: Books,
+    pub teams: Teams,
     pub threads: FxHashMap<u32, Thread>,
     /// Its mappings have to be read again.
     pub stale: bool,
@@ -92,6 +46,12 @@ pub struct Process {
     rereads: u32,
     interval: Interval,
     hits: BTreeMap<u32, u64>,
+    cpu_samples: BTreeMap<u32, u32>,
+    /// By fingerprint.
+    wait_stacks: FxHashMap<u32, WaitStack>,
+    futexes: Futexes,
+    connections: Connections,
+    pub usage: Usage,
     /// The call that its main thread was in when it ended.
     last_call: u32,
 }
@@ -117,6 +77,12 @@ impl Process {
                 ..Interval::default()
             },
             hits: BTreeMap::new(),
+            teams: Teams::default(),
+            cpu_samples: BTreeMap::new(),
+            wait_stacks: FxHashMap::default(),
+            futexes: Futexes::default(),
+            connections: Connections::default(),
+            usage: Usage::default(),
             last_call: 0,
         }
     }
@@ -129,17 +95,20 @@ impl Process {
             if let (false, Ok(stat)) = (self.threads.contains_key(&(task.tid as u32)), task.stat())
                 && !matches!(stat.state, 'Z' | 'X')
             {
-                self.add_thread(
-                    task.tid as u32,
-                    stat.comm,
-                    Ledger::new(time_ns, blocking::current_state(&task)),
-                    tools,
-                );
+                let tid = task.tid as u32;
+                self.usage.adopt(&task, &stat);
+                self.add_thread(tid, stat.comm, Ledger::new(time_ns, Cpu::Running), tools);
+                if let Some(call) = blocking::current_call(&task) {
+                    self.begin_wait(tid, time_ns, &call, None, tools);
+                }
             }
         }
     }
 
-    fn add_thread(&mut self, tid: u32, name: String, ledger: Ledger, tools: &mut Tools) {
+    fn add_thread(&mut self, tid: u32, name: String, mut ledger: Ledger, tools: &mut Tools) {
+        if tools.shedding.is_shed(FunctionId::SCHEDULER) {
+            ledger.set_blind(0, true);
+        }
         self.threads.entry(tid).or_insert(Thread::new(ledger));
         self.name_thread(tid, name, tools);
     }
@@ -163,64 +132,89 @@ impl Process {
     /// Discards the time before the trace's start.
     pub fn begin(&mut self, start_ns: u64) {
         self.interval.from_ns = start_ns;
-        self.threads
-            .values_mut()
-            .for_each(|thread| drop(thread.ledger.close(start_ns)));
+        for thread in self.threads.values_mut() {
+            thread.off_cpu.close(&mut thread.ledger, start_ns);
+            thread.off_cpu.restart_wait();
+        }
     }
 
-    /// Returns the cost of a probe that fired, for the governor.
+    /// Returns the probe that fired and its cost, for the governor.
     pub fn take_event(
         &mut self,
         header: &Header,
         bytes: &[u8],
         costs: &Costs,
         tools: &mut Tools,
-    ) -> Option<u64> {
-        let time_ns = header.time_ns;
+    ) -> Option<(FunctionId, u64)> {
+        let (time_ns, function) = (header.time_ns, FunctionId(header.subject));
+        let (name, stack) = (
+            || event::text(&decode::<Named>(bytes).name),
+            event::payload::<Sample>(bytes),
+        );
         match header.kind {
-            kind::ENTER => return self.enter(decode(bytes), costs, tools),
+            kind::ENTER => return Some((function, self.enter(decode(bytes), costs, tools)?)),
             kind::EXIT => self.exit(&decode(bytes), costs, tools),
             kind::ARRAY => self.threads.get_mut(&header.tid)?.arrays.store(
                 header.subject,
                 header.detail,
                 event::array_payload(bytes),
             ),
-            kind::HIT => {
-                let function = FunctionId(header.subject);
-                *self.hits.entry(function.counter()?).or_default() += 1;
+            kind::HIT | kind::FORK => {
+                match function.counter() {
+                    Some(counter) => *self.hits.entry(counter).or_default() += 1,
+                    None => self.teams.fork(&decode(bytes), &mut self.books.code, tools),
+                }
                 let cost_ns = costs
                     .adjusted(self.cost(function), header.detail.into())
                     .total_ns();
-                let ledger = &mut self.threads.get_mut(&header.tid)?.ledger;
-                ledger.change(time_ns, Cpu::Running);
-                ledger.owe(Instrument::Probe, cost_ns);
-                return Some(cost_ns);
+                return Some((function, self.owe_probe(header, cost_ns)?));
             }
-            kind::SAMPLE => self.sample(
-                &decode(bytes),
-                event::payload::<Sample>(bytes),
-                costs,
-                tools,
-            ),
+            kind::SOCKET_CALLS => {
+                let cost_ns = u64::from(header.detail) * costs.tracepoint_ns;
+                return Some((FunctionId::NETWORK, self.owe_probe(header, cost_ns)?));
+            }
+            kind::STRAY => {
+                self.owe_probe(header, u64::from(header.detail) * u64::from(costs.entry_ns));
+            }
+            kind::CONNECTION => self.update_connection(&decode(bytes), tools),
+            kind::SAMPLE => self.sample(&decode(bytes), stack, costs, tools),
+            kind::WAIT_STACK => {
+                return Some((
+                    FunctionId::SCHEDULER,
+                    self.take_wait_stack(&decode(bytes), stack, tools)?,
+                ));
+            }
             kind::THREAD_START => {
-                let name = event::text(&decode::<Named>(bytes).name);
-                self.add_thread(
-                    header.tid,
-                    name,
-                    Ledger::new(time_ns.max(self.interval.from_ns), Cpu::Runnable(None)),
-                    tools,
-                );
+                let ledger = Ledger::new(time_ns.max(self.interval.from_ns), Cpu::Runnable);
+                self.add_thread(header.tid, name(), ledger, tools);
             }
-            kind::RENAMED => {
-                self.name_thread(header.tid, event::text(&decode::<Named>(bytes).name), tools)
+            kind::RENAMED => self.name_thread(header.tid, name(), tools),
+            kind::THREAD_END | kind::PROCESS_END => {
+                self.usage
+                    .end_thread(header.tid, decode::<Ended>(bytes).usage);
+                self.end_thread(header.tid, time_ns, tools);
             }
-            kind::THREAD_END => self.end_thread(header.tid, time_ns, tools),
-            _ => self
-                .threads
-                .get_mut(&header.tid)?
-                .schedule(header, bytes, costs),
+            _ => {
+                return Some((
+                    FunctionId::SCHEDULER,
+                    self.schedule(header, bytes, costs, tools)?,
+                ));
+            }
         }
         None
+    }
+
+    fn owe_probe(&mut self, header: &Header, cost_ns: u64) -> Option<u64> {
+        let ledger = &mut self.threads.get_mut(&header.tid)?.ledger;
+        ledger.change(header.time_ns, Cpu::Running);
+        ledger.owe(Instrument::Probe, cost_ns);
+        Some(cost_ns)
+    }
+
+    pub fn update_connection(&mut self, connection: &Connection, tools: &mut Tools) {
+        if let Some(record) = self.connections.update(self.record.id, connection) {
+            tools.sink.put(Content::Connection(record));
+        }
     }
 
     fn cost(&self, function: FunctionId) -> CallCost {
@@ -229,92 +223,6 @@ impl Process {
             .get(function.index())
             .copied()
             .unwrap_or_default()
-    }
-
-    fn enter(&mut self, enter: Enter, costs: &Costs, tools: &mut Tools) -> Option<u64> {
-        let Header {
-            subject,
-            detail,
-            tid,
-            time_ns,
-            ..
-        } = enter.header;
-        let (id, cost) = (
-            FunctionId(subject).call_id()?,
-            costs.adjusted(self.cost(FunctionId(subject)), enter.warm_up_ns),
-        );
-        let thread = self.threads.get_mut(&tid)?;
-        thread.has_entered_mpi = true;
-        thread.ledger.change(time_ns, Cpu::Running);
-        self.books.finish_call(thread, None, tools);
-        let Some(location) =
-            self.books
-                .code
-                .call_site(&enter, thread.arrays.get(slot::CALLER_STACK, detail), tools)
-        else {
-            thread.ledger.owe(Instrument::Probe, cost.total_ns());
-            return Some(cost.total_ns());
-        };
-        thread.open = Some(self.books.calls.begin(enter, id, location));
-        thread.ledger.enter_call();
-        if enter.timed == 0 {
-            thread.ledger.owe(Instrument::Probe, cost.total_ns());
-            self.books.finish_call(thread, None, tools);
-        } else {
-            thread.ledger.owe(Instrument::Probe, cost.inside_ns.into());
-        }
-        match id.call().operation {
-            Operation::Init => self.mark(mark::Kind::InitEntry, time_ns, tools),
-            Operation::Finalize => self.mark(mark::Kind::FinalizeEntry, time_ns, tools),
-            _ => {}
-        }
-        Some(cost.total_ns())
-    }
-
-    fn exit(&mut self, exit: &Exit, costs: &Costs, tools: &mut Tools) {
-        let Header {
-            subject,
-            detail,
-            tid,
-            time_ns,
-            ..
-        } = exit.header;
-        let cost = self.cost(FunctionId(subject));
-        let Some(thread) = self.threads.get_mut(&tid) else {
-            return;
-        };
-        let Some(open) = &thread.open else { return };
-        let cost = costs.adjusted(cost, open.enter.warm_up_ns);
-        let (operation, is_its_exit) =
-            (open.id.call().operation, open.enter.header.detail == detail);
-        thread.ledger.change(time_ns, Cpu::Running);
-        thread.ledger.owe(Instrument::Probe, cost.outside_ns.into());
-        self.books
-            .finish_call(thread, is_its_exit.then_some(exit), tools);
-        match operation {
-            Operation::Init => self.mark(mark::Kind::InitReturn, time_ns, tools),
-            Operation::Finalize => self.mark(mark::Kind::FinalizeReturn, time_ns, tools),
-            _ => {}
-        }
-    }
-
-    /// Gives up on the open calls whose exit will not come.
-    pub fn abandon_calls(
-        &mut self,
-        is_lost: impl Fn(&Enter) -> bool,
-        time_ns: u64,
-        tools: &mut Tools,
-    ) {
-        for thread in self.threads.values_mut() {
-            if thread
-                .open
-                .as_ref()
-                .is_some_and(|open| is_lost(&open.enter))
-            {
-                thread.ledger.change(time_ns, thread.ledger.cpu());
-                self.books.finish_call(thread, None, tools);
-            }
-        }
     }
 
     pub fn note_loss(&mut self, events: u64, time_ns: u64, tools: &mut Tools) {
@@ -356,6 +264,7 @@ impl Process {
         self.target = Target::new(pid);
         self.books.code = Code::new(pid);
         self.books.calls = CallBook::default();
+        (self.teams, self.futexes, self.wait_stacks) = Default::default();
         (self.stale, self.forked_from_rank, self.last_call) = (true, false, 0);
     }
 
@@ -365,6 +274,11 @@ impl Process {
             self.end_thread(tid, time_ns, tools);
         }
         self.cut(time_ns, tools);
+        if wait_status.is_some() {
+            tools
+                .sink
+                .put(Content::Usage(self.usage.record(self.record.id)));
+        }
         self.record.end = Some(recording::End {
             status: wait_status
                 .filter(|&status| libc::WIFEXITED(status))
@@ -379,6 +293,11 @@ impl Process {
 
     pub fn mark(&mut self, kind: mark::Kind, time_ns: u64, tools: &mut Tools) {
         self.cut(time_ns, tools);
+        self.threads
+            .values_mut()
+            .for_each(|thread| thread.off_cpu.restart_wait());
+        // By now MPI has mapped what its transports need.
+        self.stale |= kind == mark::Kind::InitReturn;
         tools.sink.put(Content::Mark(Mark {
             process: self.record.id,
             time_ns: self.interval.from_ns,
@@ -410,6 +329,39 @@ impl Process {
             .into_iter()
             .map(|(counter, count)| Hits { counter, count })
             .collect();
+        interval.forks = self.teams.take_forks();
+        let cpus = std::mem::take(&mut self.cpu_samples).into_iter();
+        interval.cpus = cpus.map(|(cpu, count)| CpuSamples { cpu, count }).collect();
+        self.check_throttling(&interval, tools);
         tools.sink.put(Content::Interval(interval));
+    }
+
+    /// A hypervisor can delay an idle CPU too, so the control group has to confirm it.
+    fn check_throttling(&mut self, interval: &Interval, tools: &mut Tools) {
+        let waits = interval
+            .threads
+            .iter()
+            .flat_map(|thread| &thread.preemptions);
+        let idle_ns: u64 = waits
+            .filter(|it| it.holder() == Holder::Nobody)
+            .map(|it| it.time_ns)
+            .sum();
+        if !self.record.throttled
+            && idle_ns > SUSPECT_IDLE_NS
+            && cgroup::has_been_throttled(self.record.pid)
+        {
+            self.record.throttled = true;
+            self.write_record(tools);
+        }
+    }
+
+    /// Ends the last interval of a process that goes on running.
+    pub fn detach(&mut self, time_ns: u64, tools: &mut Tools) {
+        self.cut(time_ns, tools);
+        self.usage
+            .end_live_threads(self.record.pid, |tid| self.threads.contains_key(&tid));
+        tools
+            .sink
+            .put(Content::Usage(self.usage.record(self.record.id)));
     }
 }

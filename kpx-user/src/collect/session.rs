@@ -106,15 +106,9 @@ pub async fn run(
         }
         let next_tick = Instant::now()
             + Duration::from_nanos(((tick + 1) * TICK_NS).saturating_sub(collector.unix_ns()));
-        let ending = poll_fn(|context| {
-            let mut ready = signals.ending.iter_mut().filter_map(|(which, stream)| {
-                stream.poll_recv(context).is_ready().then_some(*which)
-            });
-            ready.next().map_or(Poll::Pending, Poll::Ready)
-        });
         tokio::select! {
             biased;
-            which = ending => match &launched {
+            which = next_of(&mut signals.ending) => match &launched {
                 // The command decides what a signal means. A second one ends the trace regardless.
                 Some(launched) if !std::mem::replace(&mut signalled, true) => forward(which, launched),
                 _ => return Ok(()),
@@ -138,6 +132,31 @@ pub async fn run(
             tick = now;
         }
     }
+}
+
+/// Lets every process of a command go that outlives its trace, and returns its exit status.
+pub async fn await_end(launched: &mut Launched) -> Result<u8> {
+    let mut signals = Signals::catch()?;
+    loop {
+        launched.serve(|_| false);
+        if let Some(status) = launched.exit_status() {
+            return Ok(status);
+        }
+        tokio::select! {
+            which = next_of(&mut signals.ending) => forward(which, launched),
+            _ = signals.child.recv() => {}
+        }
+    }
+}
+
+async fn next_of(signals: &mut [(Signal, tokio::signal::unix::Signal)]) -> Signal {
+    poll_fn(|context| {
+        let mut ready = signals
+            .iter_mut()
+            .filter_map(|(which, stream)| stream.poll_recv(context).is_ready().then_some(*which));
+        ready.next().map_or(Poll::Pending, Poll::Ready)
+    })
+    .await
 }
 
 /// A terminal sends Ctrl-C to the command as well.

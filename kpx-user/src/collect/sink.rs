@@ -14,6 +14,8 @@ use crate::recording::{Calls, Content, Header, Progress, Writer};
 
 /// About 30 MiB of single calls may wait for the disk.
 const MOST_QUEUED_CALLS: u64 = 400_000;
+/// What a call typically takes in the file.
+const CALL_BYTES: u64 = 4;
 
 #[derive(Default)]
 struct Shared {
@@ -44,6 +46,7 @@ pub struct Sink {
     thread: Option<JoinHandle<(Analysis, Result<()>)>>,
     shared: Arc<Shared>,
     max_bytes: u64,
+    unflushed_calls: u64,
     calls_until_ns: Option<u64>,
 }
 
@@ -57,6 +60,7 @@ impl Sink {
             thread: None,
             shared: Arc::default(),
             max_bytes,
+            unflushed_calls: 0,
             calls_until_ns: None,
         }
     }
@@ -83,7 +87,8 @@ impl Sink {
     }
 
     pub fn put_calls(&mut self, calls: Calls) {
-        let is_full = self.shared.written_bytes.load(Relaxed) >= self.max_bytes
+        let is_full = self.shared.written_bytes.load(Relaxed) + self.unflushed_calls * CALL_BYTES
+            >= self.max_bytes
             || self.shared.queued_calls.load(Relaxed) > MOST_QUEUED_CALLS;
         if is_full || self.calls_until_ns.is_some() {
             self.calls_until_ns = Some(self.calls_until_ns.unwrap_or(u64::MAX).min(calls.start_ns));
@@ -93,6 +98,7 @@ impl Sink {
             .shared
             .queued_calls
             .fetch_add(calls.call.len() as u64, Relaxed);
+        self.unflushed_calls += calls.call.len() as u64;
         self.batch.push(Content::Calls(calls));
         if queued > MOST_QUEUED_CALLS / 32 {
             self.send();
@@ -101,6 +107,7 @@ impl Sink {
 
     /// Has everything so far written out.
     pub fn flush(&mut self, progress: Progress) {
+        self.unflushed_calls = 0;
         self.put(Content::Progress(Progress {
             calls_until_ns: self.calls_until_ns,
             ..progress

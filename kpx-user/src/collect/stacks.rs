@@ -9,10 +9,12 @@ use rustc_hash::FxHashMap;
 use super::callee::callee_name;
 use super::places::{Detail, Places};
 use super::sink::Sink;
+use super::teams::InOpenMp;
 use super::unwind::{Snapshot, Unwinder};
 use crate::job::address_space::AddressSpace;
 use crate::job::objects::ObjectId;
-use crate::recording::Frame;
+use crate::probes::governor::Shedding;
+use crate::recording::{Frame, OpenMpState};
 use crate::runtimes::calls::{self, CALLS, CallId, FunctionId};
 use crate::runtimes::library::{Library, Role};
 use crate::runtimes::python::Python;
@@ -26,6 +28,10 @@ pub struct Tools {
     pub sink: Sink,
     pub unwinder: Unwinder,
     pub frames: Vec<u64>,
+    /// As of the events that are being taken.
+    pub shedding: Shedding,
+    /// Whether any process has loaded MPI, so that the others are mere launchers.
+    pub has_had_ranks: bool,
 }
 
 /// What is known of one instruction.
@@ -57,6 +63,15 @@ pub struct InMpi {
     pub leaf: Option<FunctionId>,
     /// The innermost frame that is the program's.
     caller: usize,
+}
+
+/// What a stack shows of the runtimes.
+#[derive(Clone, Copy)]
+pub struct Reading {
+    /// Whether it reaches the thread's start.
+    pub complete: bool,
+    pub mpi: Option<InMpi>,
+    pub openmp: InOpenMp,
 }
 
 /// A process's code.
@@ -125,7 +140,7 @@ impl Code {
         })
     }
 
-    fn location(&mut self, address: u64, detail: Detail, tools: &mut Tools) -> u32 {
+    pub fn location(&mut self, address: u64, detail: Detail, tools: &mut Tools) -> u32 {
         if let Some((location, known)) = self.place(address).location
             && (known == detail || known == Detail::Lines)
         {
@@ -248,46 +263,58 @@ impl Code {
 
     /// libc and the loader run MPI's code for its own threads, constructors and memory hooks.
     fn is_system(&self, address: u64) -> bool {
-        let named = |name: &str| {
-            ["libc.", "libc-", "libpthread", "ld-"]
-                .iter()
-                .any(|prefix| name.starts_with(prefix))
-        };
         self.space
             .locate(address)
-            .is_some_and(|loaded| named(loaded.object.name()))
+            .is_some_and(|loaded| loaded.object.is_system())
     }
 
-    /// Records a stack, with MPI's insides folded into the call, and returns its leaf.
+    /// Records a stack, with a runtime's insides folded into one leaf, and returns its leaf.
     pub fn record_stack(
         &mut self,
         frames: &[u64],
-        complete: bool,
-        mpi: Option<InMpi>,
+        reading: &Reading,
         python: Position,
         tools: &mut Tools,
     ) -> u32 {
         let mut caller = 0;
-        let mut push = |location, call, tools: &mut Tools| {
-            let frame = Frame {
-                id: 0,
-                caller,
-                location,
-                call,
-                cut_short: caller == 0 && !complete,
-            };
-            caller = tools.places.frame(frame, &mut tools.sink);
+        let mut push = |frame: Frame, tools: &mut Tools| {
+            let cut_short = caller == 0 && !reading.complete;
+            caller = tools.places.frame(
+                Frame {
+                    caller,
+                    cut_short,
+                    ..frame
+                },
+                &mut tools.sink,
+            );
         };
-        for &address in frames[mpi.map_or(0, |mpi| mpi.caller)..].iter().rev() {
-            push(self.location(address, Detail::Function, tools), 0, tools);
+        let at = |location| Frame {
+            location,
+            ..Frame::default()
+        };
+        let folded = reading.mpi.map_or(reading.openmp.folded, |mpi| mpi.caller);
+        for &address in frames[folded..].iter().rev() {
+            push(at(self.location(address, Detail::Function, tools)), tools);
         }
-        if let Some(mpi) = mpi {
+        if let Some(mpi) = reading.mpi {
             if let Some(location) = self.script_location(python, tools) {
-                push(location, 0, tools);
+                push(at(location), tools);
             }
+            let call = mpi.call.map_or(CALLS.len() as u32 + 1, CallId::number);
             push(
-                0,
-                mpi.call.map_or(CALLS.len() as u32 + 1, CallId::number),
+                Frame {
+                    call,
+                    ..Frame::default()
+                },
+                tools,
+            );
+        } else if reading.openmp.state != OpenMpState::Outside {
+            let openmp = reading.openmp.state.into();
+            push(
+                Frame {
+                    openmp,
+                    ..Frame::default()
+                },
                 tools,
             );
         }

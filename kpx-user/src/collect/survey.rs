@@ -10,9 +10,11 @@ use super::process::Process;
 use crate::job::address_space::AddressSpace;
 use crate::job::identity::Identity;
 use crate::job::objects::{Object, ObjectId, Objects};
+use crate::probes::CounterSite;
 use crate::probes::placer::LOADER_HOOK;
 use crate::recording::ReturnProbes;
 use crate::runtimes::library::{self, Library, Role};
+use crate::runtimes::openmp::Runtime;
 use crate::runtimes::python;
 use crate::runtimes::screening::{self, Hazard, Reach};
 
@@ -25,6 +27,7 @@ pub struct Surveyor {
     roles: FxHashMap<ObjectId, Role>,
     hazards: FxHashMap<ObjectId, Vec<Hazard>>,
     libraries: FxHashMap<ObjectId, Arc<Library>>,
+    openmp: FxHashMap<ObjectId, Option<Arc<Runtime>>>,
     never_return_probes: bool,
 }
 
@@ -52,6 +55,7 @@ impl Surveyor {
                 target.loader.is_some(),
                 target.library.is_some(),
                 target.hazards.len(),
+                target.forks.len(),
                 bytemuck::bytes_of(&*target.settings).to_vec(),
             )
         };
@@ -70,6 +74,9 @@ impl Surveyor {
                 object.name().starts_with("ld") && object.image.symbol(LOADER_HOOK).is_some()
             })
             .cloned();
+        process.record.maps_shared_memory |= code.space.maps_shared_memory;
+        process.record.maps_rdma |= code.space.maps_rdma;
+        self.find_openmp(process);
         if process.target.library.is_none() && !process.forked_from_rank {
             self.find_mpi(process);
         }
@@ -85,6 +92,33 @@ impl Surveyor {
             .roles
             .entry(object.id)
             .or_insert_with(|| library::role(object))
+    }
+
+    fn find_openmp(&mut self, process: &mut Process) {
+        let objects = process
+            .books
+            .code
+            .space
+            .loaded()
+            .iter()
+            .map(|it| &it.object);
+        let runtimes: Vec<_> = objects
+            .filter_map(|object| {
+                let known = self.openmp.entry(object.id);
+                known
+                    .or_insert_with(|| Runtime::read(object).map(Arc::new))
+                    .clone()
+            })
+            .collect();
+        process.teams.forget_addresses();
+        if runtimes.len() != process.teams.runtimes.len() {
+            process.target.forks = runtimes
+                .iter()
+                .flat_map(|it| CounterSite::of_forks(it))
+                .collect();
+            process.record.openmp = runtimes.first().map(|it| it.name().to_owned());
+            process.teams.runtimes = runtimes;
+        }
     }
 
     fn find_mpi(&mut self, process: &mut Process) {

@@ -30,7 +30,7 @@ pub struct Description {
     pub loops: Vec<Loop>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct SourceFrame {
     pub function: Option<String>,
     pub file: Option<String>,

@@ -1,23 +1,34 @@
 //! What the collector keeps for one thread.
 
-use super::blocking;
-use super::event::decode;
-use super::ledger::{Cpu, Instrument, Ledger};
-use super::mpi::{Arrays, CallLog, OpenCall};
-use crate::probes::calibration::Costs;
-use crate::recording::{Samples, ThreadInterval};
-use kpx_common::events::{Blocked, Header, Named, kind};
 use std::collections::BTreeMap;
+use std::mem::take;
+
+use kpx_common::events::SystemCall;
+use nix::sched::{CpuSet, sched_getaffinity};
+use nix::unistd::Pid;
+
+use super::blocking;
+use super::ledger::{Cpu, Ledger};
+use super::mpi::{Arrays, CallLog, OpenCall};
+use super::off_cpu::OffCpu;
+use super::teams::Team;
+use crate::recording::{Cause, Samples, ThreadInterval};
 
 pub struct Thread {
     pub ledger: Ledger,
+    pub off_cpu: OffCpu,
     pub open: Option<OpenCall>,
     pub arrays: Arrays,
     pub log: CallLog,
-    /// By leaf frame.
-    pub samples: BTreeMap<u32, Samples>,
-    /// Whether the stack of its present wait has been looked at.
-    pub wait_examined: bool,
+    /// By leaf frame and team: outside and inside probed calls.
+    samples: BTreeMap<(u32, Team), [u32; 2]>,
+    blind_samples: u32,
+    file_samples: u32,
+    socket_samples: u32,
+    allowed: CpuSet,
+    newly_allowed: Vec<u32>,
+    /// The system call of its present wait, if no stack is known for that.
+    pub unexamined: Option<SystemCall>,
     pub has_entered_mpi: bool,
 }
 
@@ -25,54 +36,60 @@ impl Thread {
     pub fn new(ledger: Ledger) -> Self {
         Self {
             ledger,
+            off_cpu: OffCpu::default(),
             open: None,
             arrays: Arrays::default(),
             log: CallLog::default(),
             samples: BTreeMap::new(),
-            wait_examined: false,
+            blind_samples: 0,
+            file_samples: 0,
+            socket_samples: 0,
+            allowed: CpuSet::new(),
+            newly_allowed: Vec::new(),
+            unexamined: None,
             has_entered_mpi: false,
         }
     }
 
-    /// Takes a scheduler event.
-    pub fn schedule(&mut self, header: &Header, bytes: &[u8], costs: &Costs) {
-        let (ledger, time_ns) = (&mut self.ledger, header.time_ns);
-        match header.kind {
-            kind::SWITCH_IN => {
-                ledger.switch_in(time_ns);
-                ledger.owe(Instrument::Switch, 2 * costs.switch_ns);
-            }
-            kind::WAKEUP => ledger.wake(time_ns),
-            kind::PREEMPTED if header.detail != 0 => ledger.change(time_ns, Cpu::Displaced),
-            kind::PREEMPTED => {
-                ledger.change(time_ns, Cpu::Runnable(Some(decode::<Named>(bytes).name)))
-            }
-            // The thread may have moved to another CPU meanwhile.
-            kind::DISPLACED if ledger.cpu() == Cpu::Displaced => {
-                ledger.change(time_ns, Cpu::Runnable(None))
-            }
-            kind::BLOCKED => {
-                let blocked: Blocked = decode(bytes);
-                ledger.change(
-                    time_ns,
-                    Cpu::Blocked(blocking::wait_of(blocked.syscall, blocked.arguments)),
-                );
-                self.wait_examined = false;
-            }
+    pub fn add_sample(&mut self, tid: u32, frame: u32, team: Team, call: &SystemCall) {
+        if self.samples.is_empty() {
+            self.read_affinity(tid);
+        }
+        let inside = self.open.is_some();
+        self.samples.entry((frame, team)).or_default()[usize::from(inside)] += 1;
+        self.blind_samples += u32::from(!inside && self.ledger.cpu() == Cpu::Unknown);
+        match blocking::cause_of(call) {
+            Cause::File => self.file_samples += 1,
+            Cause::Socket => self.socket_samples += 1,
             _ => {}
         }
     }
 
-    pub fn close(&mut self, tid: u32, time_ns: u64) -> ThreadInterval {
-        ThreadInterval {
-            tid,
-            samples: std::mem::take(&mut self.samples).into_values().collect(),
-            ..self.ledger.close(time_ns)
+    fn read_affinity(&mut self, tid: u32) {
+        if let Ok(allowed) = sched_getaffinity(Pid::from_raw(tid as i32))
+            && allowed != self.allowed
+        {
+            let cpus = (0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu) == Ok(true));
+            (self.allowed, self.newly_allowed) = (allowed, cpus.map(|cpu| cpu as u32).collect());
         }
     }
 
-    /// The link through which its present call came.
-    pub fn link(&self) -> Option<u16> {
-        self.open.as_ref().map(|open| open.enter.link)
+    pub fn close(&mut self, tid: u32, time_ns: u64) -> ThreadInterval {
+        let samples = |((frame, team), [outside, inside]): ((u32, Team), [u32; 2])| Samples {
+            frame,
+            outside,
+            inside,
+            region: team.region,
+            leads: team.leads,
+        };
+        ThreadInterval {
+            tid,
+            samples: take(&mut self.samples).into_iter().map(samples).collect(),
+            blind_samples: take(&mut self.blind_samples),
+            file_samples: take(&mut self.file_samples),
+            socket_samples: take(&mut self.socket_samples),
+            allowed_cpus: take(&mut self.newly_allowed),
+            ..self.off_cpu.close(&mut self.ledger, time_ns)
+        }
     }
 }

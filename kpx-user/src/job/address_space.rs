@@ -14,6 +14,8 @@ use super::image::Image;
 use super::objects::{Object, ObjectId, Objects};
 
 const MAX_VDSO_BYTES: u64 = 1 << 20;
+const SHARED_MEMORY: [&str; 4] = [" /dev/shm/", " /SYSV", " /memfd:", " /dev/xpmem"];
+const RDMA_DEVICES: [&str; 4] = [" /dev/infiniband/", " /dev/cxi", " /dev/hfi1", " /dev/kgni"];
 
 #[derive(Clone)]
 pub struct Loaded {
@@ -30,6 +32,8 @@ pub struct AddressSpace {
     loaded: Vec<Loaded>,
     executable: Option<ObjectId>,
     probe_pages: Vec<Range<u64>>,
+    pub maps_shared_memory: bool,
+    pub maps_rdma: bool,
 }
 
 impl AddressSpace {
@@ -46,6 +50,12 @@ impl AddressSpace {
                 space.add(loaded);
             }
         }
+        let shares = |paths: &[&str]| {
+            let mut shared = maps.lines().filter(|line| line.contains("w-s "));
+            shared.any(|line| paths.iter().any(|path| line.contains(path)))
+        };
+        space.maps_shared_memory = shares(&SHARED_MEMORY);
+        space.maps_rdma = shares(&RDMA_DEVICES);
         space.executable = objects.executable(pid);
         Ok(space)
     }

@@ -2,8 +2,8 @@
 
 use std::ffi::CString;
 use std::fs::{File, OpenOptions};
-use std::os::unix::fs::{OpenOptionsExt, PermissionsExt, fchown};
-use std::path::Path;
+use std::os::unix::fs::{FileTypeExt, OpenOptionsExt, PermissionsExt, fchown};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use nix::unistd::{Gid, Uid, User, getgrouplist};
@@ -40,42 +40,88 @@ impl Caller {
     }
 }
 
+/// Whether this is `/dev/stdout`, `/dev/null` or the like, which is written to and never replaced.
+fn is_stream(path: &Path) -> bool {
+    let folders = ["/dev", "/dev/fd", "/proc/self/fd"].map(Path::new);
+    path.parent()
+        .is_some_and(|folder| folders.contains(&folder))
+        && path
+            .metadata()
+            .is_ok_and(|it| !it.file_type().is_block_device())
+}
+
 pub fn check_free(path: &Path, force: bool) -> Result<()> {
     let shown = path.display();
     ensure!(
-        force || path.symlink_metadata().is_err(),
+        force || is_stream(path) || path.symlink_metadata().is_err(),
         "{shown} exists; pass --force to overwrite it, or name another file"
     );
     Ok(())
 }
 
-/// Creates a file that only the caller can read. It never follows a link, since root is writing.
-pub fn create_private(path: &Path, force: bool) -> Result<File> {
-    let shown = path.display();
-    let mut options = OpenOptions::new();
-    options
-        .write(true)
-        .mode(PRIVATE)
-        .custom_flags(libc::O_NOFOLLOW);
-    let existing = path.symlink_metadata().ok().filter(|_| force);
-    match &existing {
-        Some(special) if !special.is_file() && !special.is_symlink() => {
-            return options
-                .open(path)
-                .with_context(|| format!("cannot write to {shown}; name another file"));
+/// The files that a run makes. Unless it gets under way they go again, and those that they replaced
+/// come back.
+#[derive(Default)]
+pub struct Outputs {
+    made: Vec<PathBuf>,
+    /// Where each is for now, and its own name.
+    replaced: Vec<(PathBuf, PathBuf)>,
+}
+
+impl Outputs {
+    /// Creates a file that only the caller can read. It never follows a user's link, since root is writing.
+    pub fn create(&mut self, path: &Path, force: bool) -> Result<File> {
+        let shown = path.display();
+        let refused = || format!("cannot write to {shown}; name another file");
+        let mut options = OpenOptions::new();
+        if is_stream(path) {
+            return options.append(true).open(path).with_context(refused);
         }
-        Some(_) => std::fs::remove_file(path)
-            .with_context(|| format!("cannot replace {shown}; name another file"))?,
-        None => {}
+        options
+            .write(true)
+            .mode(PRIVATE)
+            .custom_flags(libc::O_NOFOLLOW);
+        match path.symlink_metadata().ok().filter(|_| force) {
+            Some(special) if !special.is_file() && !special.is_symlink() => {
+                return options.open(path).with_context(refused);
+            }
+            Some(_) => {
+                let aside = path.with_file_name(format!(
+                    ".kpx-{}-{}",
+                    std::process::id(),
+                    self.replaced.len()
+                ));
+                std::fs::rename(path, &aside)
+                    .with_context(|| format!("cannot replace {shown}; name another file"))?;
+                self.replaced.push((aside, path.to_owned()));
+            }
+            None => {}
+        }
+        let file = options.create_new(true).open(path).with_context(|| {
+            format!("cannot create {shown}; name a new file in a folder that root can write to")
+        })?;
+        self.made.push(path.to_owned());
+        // Neither works on every file system, and the file is private either way.
+        file.set_permissions(PermissionsExt::from_mode(PRIVATE))
+            .ok();
+        if let Some(caller) = Caller::find() {
+            fchown(&file, Some(caller.uid.as_raw()), Some(caller.gid.as_raw())).ok();
+        }
+        Ok(file)
     }
-    let file = options.create_new(true).open(path).with_context(|| {
-        format!("cannot create {shown}; name a new file in a folder that root can write to")
-    })?;
-    // Neither works on every file system, and the file is private either way.
-    file.set_permissions(PermissionsExt::from_mode(PRIVATE))
-        .ok();
-    if let Some(caller) = Caller::find() {
-        fchown(&file, Some(caller.uid.as_raw()), Some(caller.gid.as_raw())).ok();
+
+    pub fn keep(mut self) {
+        self.made = self.replaced.drain(..).map(|(aside, _)| aside).collect();
     }
-    Ok(file)
+}
+
+impl Drop for Outputs {
+    fn drop(&mut self) {
+        for path in &self.made {
+            std::fs::remove_file(path).ok();
+        }
+        for (aside, path) in self.replaced.iter().rev() {
+            std::fs::rename(aside, path).ok();
+        }
+    }
 }

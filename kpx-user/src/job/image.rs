@@ -32,11 +32,12 @@ pub enum Slot<'a> {
     Import(&'a str),
 }
 
-/// The part of a loadable segment that the file holds.
+/// A loadable segment; `size` is the part that the file holds.
 struct Segment {
     address: u64,
     offset: u64,
     size: u64,
+    loaded_size: u64,
 }
 
 /// A defined symbol's place, under the hash of its name.
@@ -80,6 +81,7 @@ impl Image {
                 address: segment.p_vaddr(LE),
                 offset: segment.p_offset(LE),
                 size: segment.p_filesz(LE),
+                loaded_size: segment.p_memsz(LE),
             })
             .collect();
         Ok(Self {
@@ -143,6 +145,24 @@ impl Image {
                 .filter(|symbol| symbol.is_undefined(LE) || definition(symbol).is_some())
                 .filter_map(move |symbol| Some((name_of(&table, symbol)?, definition(symbol))))
         })
+    }
+
+    /// The function or variable that holds `address`. This reads every symbol.
+    pub fn symbol_around(&self, address: u64) -> Option<&str> {
+        let holds = |symbol: &&elf::Sym64<LE>| {
+            symbol.st_type() != elf::STT_TLS
+                && definition(symbol).is_some_and(|it| address.wrapping_sub(it.address) < it.size)
+        };
+
+        self.symbol_tables()
+            .iter()
+            .find_map(|table| name_of(table, table.iter().find(holds)?))
+    }
+
+    /// Whether `address` lies in the image once it is loaded, with its zeroed data.
+    pub fn spans(&self, address: u64) -> bool {
+        let holds = |it: &Segment| address.wrapping_sub(it.address) < it.loaded_size;
+        self.segments.iter().any(holds)
     }
 
     /// A section's address and contents.

@@ -119,22 +119,25 @@ impl Launched {
     /// Deals with every stop that is due. `prepare` is given a held thread, places its process's
     /// probes, and says whether to go on holding it.
     pub fn serve(&mut self, mut prepare: impl FnMut(u32) -> bool) {
-        while self.serve_one(libc::WNOHANG, &mut prepare) {}
+        while self.serve_one(&mut prepare) {}
     }
 
-    /// Lets every process go, and returns the command's status as a shell would give it.
-    pub fn wait(mut self) -> u8 {
-        while !self.has_ended() && self.serve_one(0, &mut |_| false) {}
-        self.status
-            .and_then(|status| status.code().or(status.signal().map(|signal| 128 + signal)))
-            .unwrap_or(1) as u8
+    /// The command's status as a shell would give it, once it has ended.
+    pub fn exit_status(&self) -> Option<u8> {
+        let status = self.status?;
+        Some(
+            status
+                .code()
+                .or(status.signal().map(|signal| 128 + signal))
+                .unwrap_or(1) as u8,
+        )
     }
 
     /// Goes through libc, since nix cannot name real-time signals.
-    fn serve_one(&mut self, flags: i32, prepare: &mut impl FnMut(u32) -> bool) -> bool {
+    fn serve_one(&mut self, prepare: &mut impl FnMut(u32) -> bool) -> bool {
         let mut status = 0;
         // SAFETY: `status` is a valid place for the result.
-        let tid = unsafe { libc::waitpid(-1, &raw mut status, flags | libc::__WALL) };
+        let tid = unsafe { libc::waitpid(-1, &raw mut status, libc::WNOHANG | libc::__WALL) };
         if tid <= 0 {
             return tid < 0 && io::Error::last_os_error().kind() == io::ErrorKind::Interrupted;
         }

@@ -2,6 +2,7 @@
 
 pub mod address_space;
 pub mod caller;
+pub mod cgroup;
 pub mod discovery;
 pub mod identity;
 pub mod image;

@@ -31,6 +31,12 @@ impl Object {
         self.path.rsplit('/').next().unwrap_or(&self.path)
     }
 
+    /// Whether it is the C library, the loader or the vDSO, which work for whoever calls them.
+    pub fn is_system(&self) -> bool {
+        let prefixes = ["libc.", "libc-", "libpthread", "ld-", "[vdso]"];
+        prefixes.iter().any(|it| self.name().starts_with(it))
+    }
+
     /// The regular files at `path`: as the object's process sees it, and as the tracer does.
     pub fn files_at(&self, path: &str) -> impl Iterator<Item = File> + use<> {
         let how = OpenHow::new()

@@ -27,8 +27,8 @@ const TRIAL_PERIOD_NS: u64 = 250_000;
 const TRIAL_SAMPLES: u32 = 24;
 /// A step of the clock this long means that something interrupted the loop.
 const INTERRUPTION: Duration = Duration::from_nanos(700);
-/// A scheduler probe has no trap, and does about a tenth of a probed call's work.
-const CALL_TO_SWITCH: u64 = 10;
+/// A tracepoint has no trap, and does about a tenth of a probed call's work.
+const CALL_TO_TRACEPOINT: u64 = 10;
 const LINK: u16 = 1;
 
 /// A probed call's cost, split at the timestamps that the probes take.
@@ -61,7 +61,8 @@ pub struct Costs {
     /// What single-stepping an instruction adds.
     pub step_ns: u32,
     pub sample_ns: u64,
-    pub switch_ns: u64,
+    /// One run of a scheduler's probe, and of a socket's.
+    pub tracepoint_ns: u64,
     cold: Coldness,
 }
 
@@ -178,7 +179,7 @@ pub fn measure(probes: &mut Probes, rings: &mut [Ring]) -> Result<Costs> {
         entry_ns,
         step_ns,
         sample_ns: sample_ns.into(),
-        switch_ns: call.total_ns() / CALL_TO_SWITCH,
+        tracepoint_ns: call.total_ns() / CALL_TO_TRACEPOINT,
         cold,
     })
 }

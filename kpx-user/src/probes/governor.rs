@@ -7,12 +7,13 @@
 //!
 //! ```text
 //! calm           hot                                calm
-//! |=========|====##....|..........|#.........|#.........|==========|
-//!               spent    skipped    window     window
+//! |=========|====##....|##........|#.........|##........|==========|
+//!               spent   window     cut short  window
 //! ```
-//! Spending late in a second skips the next window, or two seconds could hold three allowances.
+//! Spending late in a second could put three allowances into two seconds, so the last two seconds
+//! have a limit of their own.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
 
 use anyhow::{Result, bail};
 
@@ -30,11 +31,16 @@ const NEGLIGIBLE: f64 = 0.01;
 const LEAST_WINDOW: f64 = 0.15;
 /// The overspending, with the window shut, at which more is shed.
 const OVERRUN: f64 = 1.15;
+/// The allowances that any two seconds may hold.
+const SLIDING: f64 = 2.2;
 
 /// Prime, so that sampling cannot lock onto a program's own period.
 const SAMPLE_RATES: [u64; 11] = [199, 151, 101, 73, 47, 31, 19, 11, 7, 3, 2];
 /// The share of the budget for sampling.
 const SAMPLING: f64 = 0.3;
+/// And for the stacks of waiting threads, each of which a probe takes this long to copy.
+const WAIT_STACKS: f64 = 0.04;
+pub const COPY_NS: u64 = 5_000;
 /// Sampling without a budget is as fine as under this one.
 const EXACT_SAMPLING_BUDGET: f64 = 0.02;
 /// The collector's work on one sample, and on a second in which nothing happens.
@@ -54,18 +60,26 @@ pub fn wake_every(budget: Option<f64>) -> u32 {
     })
 }
 
+/// How often a CPU may take the stack of a waiting thread. One collector unwinds them all.
+pub fn wait_stack_period_ns(budget: Option<f64>, cpus: usize) -> u32 {
+    let share = budget.unwrap_or(EXACT_SAMPLING_BUDGET) * WAIT_STACKS;
+    let cost_ns = (COPY_NS + cpus as u64 * UNWIND_NS) as f64;
+    (cost_ns / share).min(PERIOD_NS as f64) as u32
+}
+
 /// The fastest sampling that the budget allows. One collector unwinds the samples of all the CPUs.
 pub fn sample_period_ns(budget: Option<f64>, costs: &Costs, cpus: usize) -> Result<u64> {
     let needs = |rate: u64| {
         let share = (rate * (costs.sample_ns + cpus as u64 * UNWIND_NS)) as f64 / PERIOD_NS as f64;
         (share / SAMPLING).max(share + IDLE_COLLECTOR / (PLANNED - LEAST_WINDOW))
     };
-    let budget = budget.unwrap_or(EXACT_SAMPLING_BUDGET);
+    let slowest = SAMPLE_RATES[SAMPLE_RATES.len() - 1];
+    let budget = budget.unwrap_or(EXACT_SAMPLING_BUDGET.max(needs(slowest)));
     if let Some(rate) = SAMPLE_RATES.into_iter().find(|&rate| needs(rate) <= budget) {
         return Ok(PERIOD_NS / rate);
     }
     // Rounded up with room to spare, as the next run's calibration will differ a little.
-    let smallest = (needs(SAMPLE_RATES[SAMPLE_RATES.len() - 1]) * 1.1 * 1e4).ceil() / 100.0;
+    let smallest = (needs(slowest) * 1.1 * 1e4).ceil() / 100.0;
     bail!(
         "a budget of {}% cannot be met; the smallest on this host is --budget {smallest}%",
         (budget * 1e11).round() / 1e9
@@ -115,8 +129,10 @@ pub struct Governor {
     function_ns: Vec<u64>,
     /// The delay for each nanosecond with the window shut.
     background: f64,
-    was_calm: bool,
-    skip_window: bool,
+    /// The delay of all earlier periods.
+    earlier_ns: u64,
+    /// Times and the whole delay up to them, from just over two seconds ago.
+    history: VecDeque<(u64, u64)>,
 }
 
 impl Governor {
@@ -129,8 +145,8 @@ impl Governor {
             decided: (now_ns, 0),
             function_ns: vec![0; kpx_common::capture::MAX_FUNCTIONS],
             background: sampling,
-            was_calm: true,
-            skip_window: false,
+            earlier_ns: 0,
+            history: VecDeque::from([(now_ns, 0)]),
         }
     }
 
@@ -140,13 +156,14 @@ impl Governor {
 
     pub fn review(&mut self, now_ns: u64, spending: Spending) -> Verdict {
         let elapsed = now_ns.saturating_sub(self.decided.0).max(1) as f64;
+        let recent_ns = self.slide(now_ns, self.earlier_ns + spending.delay_ns);
         if now_ns / PERIOD_NS != self.period {
             if self.shedding.shut && elapsed > PERIOD_NS as f64 / 4.0 {
                 self.background = spending.delay_ns.saturating_sub(self.decided.1) as f64 / elapsed;
             }
             self.period = now_ns / PERIOD_NS;
-            self.was_calm = !self.shedding.shut;
-            self.shedding.shut = std::mem::take(&mut self.skip_window);
+            self.earlier_ns += spending.delay_ns;
+            self.shedding.shut &= recent_ns >= self.allowance_ns * (SLIDING - LEAST_WINDOW);
             self.decide(now_ns, 0);
             return Verdict::NewPeriod;
         }
@@ -157,16 +174,30 @@ impl Governor {
             (self.allowance_ns - self.background * (PERIOD_NS - into_period) as f64)
                 .max(self.allowance_ns * LEAST_WINDOW)
         };
-        if (spending.delay_ns as f64) < limit {
+        let is_crowded = !self.shedding.shut && recent_ns >= self.allowance_ns * SLIDING;
+        if (spending.delay_ns as f64) < limit && !is_crowded {
             return Verdict::Carry;
         }
         let Some(hot) = self.choose(spending.concentration * PERIOD_NS as f64 / elapsed) else {
             return Verdict::Carry;
         };
-        self.skip_window |= self.was_calm && into_period > PERIOD_NS / 4;
+
         self.shedding = Shedding { hot, shut: true };
         self.decide(now_ns, spending.delay_ns);
         Verdict::Shed
+    }
+
+    /// Returns the delay of the last two seconds.
+    fn slide(&mut self, now_ns: u64, total_ns: u64) -> f64 {
+        let from_ns = now_ns.saturating_sub(2 * PERIOD_NS);
+        self.history.push_back((now_ns, total_ns));
+        while self.history.len() > 2 && self.history[1].0 <= from_ns {
+            self.history.pop_front();
+        }
+        let ((start_ns, before), (end_ns, after)) = (self.history[0], self.history[1]);
+        let gone =
+            from_ns.saturating_sub(start_ns) as f64 / end_ns.saturating_sub(start_ns).max(1) as f64;
+        total_ns as f64 - before as f64 - gone.min(1.0) * (after as f64 - before as f64)
     }
 
     fn decide(&mut self, now_ns: u64, delay_ns: u64) {

@@ -3,7 +3,7 @@
 use std::os::unix::fs::MetadataExt;
 
 use anyhow::{Context, Result, ensure};
-use kpx_common::settings::KernelOffsets;
+use kpx_common::settings::{KernelOffsets, TcpOffsets};
 
 use super::btf::Btf;
 
@@ -15,6 +15,15 @@ const THREAD_POINTER: &str = if cfg!(target_arch = "aarch64") {
 } else {
     "thread.fsbase"
 };
+
+const USAGE_FIELDS: [&str; 6] = [
+    "min_flt",
+    "maj_flt",
+    "ioac.rchar",
+    "ioac.wchar",
+    "ioac.read_bytes",
+    "ioac.write_bytes",
+];
 
 /// What `--without` can take away, to try the paths for kernels that lack it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -59,6 +68,9 @@ pub fn offsets(without: &[Feature]) -> Result<KernelOffsets> {
         })
     };
     let task = |path| field("task_struct", path);
+    let tcp = |path| field("tcp_sock", path);
+    // A `sock_common` starts a `sock`, which starts a `tcp_sock`.
+    let common = |path| field("sock_common", path);
     Ok(KernelOffsets {
         task_pid: task("pid")?,
         task_tgid: task("tgid")?,
@@ -77,5 +89,27 @@ pub fn offsets(without: &[Feature]) -> Result<KernelOffsets> {
         upid_size: types.size_of("upid").with_context(missing)?,
         upid_namespace: field("upid", "ns")?,
         namespace_inode: field("pid_namespace", "ns.inum")?,
+        task_usage: USAGE_FIELDS.map(|path| task(path).unwrap_or(0)),
+        task_files: task("files")?,
+        files_table: field("files_struct", "fdt")?,
+        table_length: field("fdtable", "max_fds")?,
+        table_files: field("fdtable", "fd")?,
+        file_inode: field("file", "f_inode")?,
+        inode_mode: field("inode", "i_mode")?,
+        inode_number: field("inode", "i_ino")?,
+        tcp: TcpOffsets {
+            family: common("skc_family")?,
+            kind: field("sock", "sk_type")?,
+            protocol: field("sock", "sk_protocol")?,
+            socket: field("sock", "sk_socket")?,
+            socket_file: field("socket", "file")?,
+            ports: [common("skc_num")?, common("skc_dport")?],
+            addresses: [common("skc_rcv_saddr")?, common("skc_daddr")?],
+            addresses_v6: ["skc_v6_rcv_saddr", "skc_v6_daddr"].map(|it| common(it).unwrap_or(0)),
+            delivered: [tcp("bytes_acked")?, tcp("bytes_received")?],
+            sequences: [tcp("write_seq")?, tcp("copied_seq")?],
+            retransmissions: tcp("total_retrans")?,
+            smoothed_rtt: tcp("srtt_us")?,
+        },
     })
 }

@@ -6,12 +6,15 @@ use aya::maps::{Array, ArrayOfMaps, HashMap, Map, MapData, RingBuf};
 use aya::programs::perf_event::{
     PerfEventConfig, PerfEventLinkId, PerfEventScope, SamplePolicy, SoftwareEvent,
 };
+use aya::programs::raw_trace_point::RawTracePointLinkId;
 use aya::programs::{PerfEvent, RawTracePoint};
 use aya::{Ebpf, EbpfLoader};
 use aya_obj::generated::bpf_map_type;
 use kpx_common::capture::Capture;
+use kpx_common::network::Connection;
 use kpx_common::settings::{MAX_RINGS, ProcessSettings, RING_BYTES, Settings};
 
+use super::governor::{self, Shedding};
 use super::kernel::{self, Feature};
 use super::multi::{AttachType, Program, Programs};
 use crate::runtimes::calls::FunctionId;
@@ -21,13 +24,22 @@ static OBJECT: &[u8] = aya::include_bytes_aligned!("../../bpf/x86_64.o");
 #[cfg(target_arch = "aarch64")]
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../bpf/aarch64.o");
 
-const TRACEPOINTS: [(&str, &str); 6] = [
-    ("on_switch", "sched_switch"),
-    ("on_wakeup", "sched_wakeup"),
-    ("on_fork", "sched_process_fork"),
-    ("on_exec", "sched_process_exec"),
-    ("on_exit", "sched_process_exit"),
-    ("on_rename", "task_rename"),
+/// Programs and their tracepoints, with the family under which they can be shed.
+const TRACEPOINTS: [(&str, &str, Option<FunctionId>); 10] = [
+    ("on_fork", "sched_process_fork", None),
+    ("on_exec", "sched_process_exec", None),
+    ("on_exit", "sched_process_exit", None),
+    ("on_rename", "task_rename", None),
+    ("on_socket_state", "inet_sock_set_state", None),
+    ("on_switch", "sched_switch", Some(FunctionId::SCHEDULER)),
+    ("on_waking", "sched_waking", Some(FunctionId::SCHEDULER)),
+    ("on_send", "sock_send_length", Some(FunctionId::NETWORK)),
+    ("on_receive", "sock_recv_length", Some(FunctionId::NETWORK)),
+    (
+        "on_retransmit",
+        "tcp_retransmit_skb",
+        Some(FunctionId::NETWORK),
+    ),
 ];
 const CPUS_PER_RING: usize = 8;
 pub const TOO_OLD: &str =
@@ -51,21 +63,22 @@ pub struct Probes {
     pub(super) library_load: Program,
     processes: HashMap<MapData, u32, Plain<ProcessSettings>>,
     lost: HashMap<MapData, u32, u64>,
+    connections: HashMap<MapData, u64, Plain<Connection>>,
     timers: Vec<PerfEventLinkId>,
+    /// In the order of `TRACEPOINTS`.
+    tracepoints: [Option<RawTracePointLinkId>; TRACEPOINTS.len()],
 }
 
 impl Probes {
-    /// A thread wakes the tracer after `wake_every` probes.
-    pub fn load(wake_every: u32, without: &[Feature]) -> Result<(Self, Vec<Ring>)> {
+    pub fn load(budget: Option<f64>, without: &[Feature]) -> Result<(Self, Vec<Ring>)> {
+        let cpus = online_cpus()?.len();
         let settings = Settings {
             kernel: kernel::offsets(without)?,
             pid_namespace: kernel::pid_namespace()?,
             tracer_pid: std::process::id(),
-            rings: online_cpus()?
-                .len()
-                .div_ceil(CPUS_PER_RING)
-                .clamp(2, MAX_RINGS) as u32,
-            wake_every,
+            rings: cpus.div_ceil(CPUS_PER_RING).clamp(2, MAX_RINGS) as u32,
+            wake_every: governor::wake_every(budget),
+            wait_stack_period_ns: governor::wait_stack_period_ns(budget, cpus),
         };
         Self::load_with(settings, without).context(TOO_OLD)
     }
@@ -89,10 +102,8 @@ impl Probes {
         for function in FunctionId::of_mpi() {
             captures.set(function.0.into(), Plain(function.capture()), 0)?;
         }
-        for (name, tracepoint) in TRACEPOINTS {
-            let program: &mut RawTracePoint = ebpf.program_mut(name).context(name)?.try_into()?;
-            program.load()?;
-            program.attach(tracepoint)?;
+        for (name, ..) in TRACEPOINTS {
+            tracepoint_program(&mut ebpf, name)?.load()?;
         }
         timer_program(&mut ebpf)?.load()?;
         let processes = ebpf
@@ -100,18 +111,45 @@ impl Probes {
             .context("no PROCESSES")?
             .try_into()?;
         let lost = ebpf.take_map("LOST").context("no LOST")?.try_into()?;
-        Ok((
-            Self {
-                ebpf,
-                session,
-                single,
-                library_load,
-                processes,
-                lost,
-                timers: Vec::new(),
-            },
-            rings,
-        ))
+        let connections = ebpf
+            .take_map("CONNECTIONS")
+            .context("no CONNECTIONS")?
+            .try_into()?;
+        let mut probes = Self {
+            ebpf,
+            session,
+            single,
+            library_load,
+            processes,
+            lost,
+            connections,
+            timers: Vec::new(),
+            tracepoints: Default::default(),
+        };
+        probes.place_tracepoints(&Shedding::default())?;
+        Ok((probes, rings))
+    }
+
+    /// Attaches the tracepoints that are not shed, and detaches the others.
+    pub fn place_tracepoints(&mut self, shedding: &Shedding) -> Result<()> {
+        for ((name, tracepoint, family), link) in TRACEPOINTS.iter().zip(&mut self.tracepoints) {
+            let program = tracepoint_program(&mut self.ebpf, name)?;
+            let is_shed = family.is_some_and(|family| shedding.is_shed(family));
+            if let Some(link) = link.take_if(|_| is_shed) {
+                program.detach(link)?;
+            } else if !is_shed && link.is_none() {
+                *link = Some(program.attach(tracepoint)?);
+            }
+        }
+        Ok(())
+    }
+
+    /// The open TCP connections of the watched processes.
+    pub fn connections(&self) -> impl Iterator<Item = Connection> {
+        self.connections
+            .iter()
+            .flatten()
+            .map(|(_, connection)| connection.0)
     }
 
     /// Starts watching a process, and through it the children that it has from now on.
@@ -181,6 +219,10 @@ pub fn online_cpus() -> Result<Vec<u32>> {
     aya::util::online_cpus().map_err(|(path, error)| {
         anyhow::Error::new(error).context(format!("cannot read {path}; mount /sys"))
     })
+}
+
+fn tracepoint_program<'a>(ebpf: &'a mut Ebpf, name: &'static str) -> Result<&'a mut RawTracePoint> {
+    Ok(ebpf.program_mut(name).context(name)?.try_into()?)
 }
 
 fn timer_program(ebpf: &mut Ebpf) -> Result<&mut PerfEvent> {

@@ -26,7 +26,7 @@ use super::multi::Probe;
 use super::sites::{self, CounterSite, LibrarySites};
 use crate::job::discovery::is_mapped_by_outsider;
 use crate::job::objects::{Object, ObjectId};
-use crate::runtimes::calls::{FunctionId, Group, Operation};
+use crate::runtimes::calls::{FunctionId, Operation};
 use crate::runtimes::library::Library;
 use crate::runtimes::screening::Hazard;
 
@@ -37,12 +37,16 @@ const FEW_RANKS: usize = 4;
 /// The function that the dynamic loader calls for debuggers, around each load.
 pub const LOADER_HOOK: &str = "_dl_debug_state";
 
+/// The links that calls have entered through and not yet left, and whether one of those calls keeps its probes.
+pub type InFlight = FxHashMap<u16, bool>;
+
 /// A process, as far as placing its probes goes.
 pub struct Target {
     pub pid: u32,
     pub library: Option<Arc<Library>>,
     pub loader: Option<Arc<Object>>,
     pub counters: Vec<Arc<CounterSite>>,
+    pub forks: Vec<Arc<CounterSite>>,
     pub hazards: Vec<Hazard>,
     /// How many ranks its launcher says that this host will have.
     pub local_ranks: usize,
@@ -59,11 +63,16 @@ impl Target {
             library: None,
             loader: None,
             counters: Vec::new(),
+            forks: Vec::new(),
             hazards: Vec::new(),
             local_ranks: 0,
             settings,
             costs: Vec::new(),
         }
+    }
+
+    fn counted(&self) -> impl Iterator<Item = &Arc<CounterSite>> {
+        self.counters.iter().chain(&self.forks)
     }
 
     pub fn is_unsafe(&self, function: FunctionId) -> bool {
@@ -98,6 +107,7 @@ struct Link {
     handles: Vec<OwnedFd>,
     costs: Vec<CallCost>,
     wanted: bool,
+    strays: bool,
 }
 
 struct Placed {
@@ -146,14 +156,23 @@ impl Placer {
         self.bridging || self.links.values().any(|link| !link.wanted)
     }
 
-    /// `in_flight` holds the links that calls have entered through and not yet left. Those stay open
-    /// for the exits, unless they are unsafe or over budget. Returns the links that were closed.
+    /// For when a link has trapped behind a shut gate. Returns whether it has to go now.
+    pub fn note_stray(&mut self, tag: u16) -> bool {
+        let link = self
+            .links
+            .values_mut()
+            .find(|link| link.tag == tag && !link.wanted);
+        link.map(|link| link.strays = true).is_some()
+    }
+
+    /// A link stays open for the exits of its calls in flight, unless it is unsafe or costs the budget.
+    /// Returns the links that were closed.
     pub fn arrange(
         &mut self,
         probes: &mut Probes,
         targets: &mut [&mut Target],
         shedding: &Shedding,
-        in_flight: &FxHashSet<u16>,
+        in_flight: &InFlight,
     ) -> Vec<u16> {
         self.closing.retain(|(_, closer)| !closer.is_finished());
         self.admit_libraries(probes, targets);
@@ -177,7 +196,7 @@ impl Placer {
         for target in targets.iter() {
             probes.configure(target.pid, &target.settings);
         }
-        let must_go = |key: &Key| {
+        let must_go = |key: &Key, link: &Link| {
             let endangers = |target: &&mut Target| {
                 key.style == Style::Returning
                     && key.pid == Some(target.pid)
@@ -186,12 +205,17 @@ impl Placer {
                         .iter()
                         .any(|&function| target.is_unsafe(function))
             };
-            key.functions
+            let is_shed = key
+                .functions
                 .iter()
-                .any(|function| shedding.is_shed(*function))
+                .any(|function| shedding.is_shed(*function));
+            in_flight
+                .get(&link.tag)
+                .is_none_or(|&is_kept| is_shed && !is_kept)
+                || link.strays
                 || targets.iter().any(endangers)
         };
-        self.close(|key, link| !link.wanted && (!in_flight.contains(&link.tag) || must_go(key)))
+        self.close(|key, link| !link.wanted && must_go(key, link))
     }
 
     /// Takes every probe out, without waiting for the kernel to free them.
@@ -240,8 +264,7 @@ impl Placer {
 
     /// The links that one process should have: one for each group of calls, and one for the hot ones.
     fn wishes(&self, target: &Target, shedding: &Shedding) -> Vec<Key> {
-        let mut lanes: BTreeMap<(ObjectId, Option<u32>, Style, Option<Group>), Vec<FunctionId>> =
-            BTreeMap::new();
+        let mut lanes = BTreeMap::<_, Vec<FunctionId>>::new();
         let mut wish = |object, pid, style, function: FunctionId| {
             if !shedding.is_shed(function) {
                 let group = (!shedding.hot.contains(&function)).then(|| function.group());
@@ -265,7 +288,7 @@ impl Placer {
                 }
             }
         }
-        for counter in &target.counters {
+        for counter in target.counted() {
             wish(
                 counter.object.id,
                 Some(target.pid),
@@ -341,13 +364,14 @@ impl Placer {
         let library = target.library.iter().map(|library| &library.object);
         let object = library
             .chain(&target.loader)
-            .chain(target.counters.iter().map(|counter| &counter.object))
+            .chain(target.counted().map(|counter| &counter.object))
             .find(|object| object.id == key.object);
         let mut link = Link {
             tag,
             handles: Vec::new(),
             costs,
             wanted: true,
+            strays: false,
         };
         let Some((object, file)) = object
             .and_then(|object| Some((object, object.file.as_ref()?)))
@@ -394,9 +418,8 @@ impl Placer {
             Style::Plain => library.as_mut()?.plain(function, &self.costs),
             Style::Counting | Style::LibraryLoad => {
                 let counter = target
-                    .counters
-                    .iter()
-                    .find(|counter| counter.function == function)?;
+                    .counted()
+                    .find(|it| (it.function, it.object.id) == (function, key.object))?;
                 Some((counter.probes().collect(), counter.cost(&self.costs)))
             }
         };

@@ -11,6 +11,7 @@ use super::placement::{self, Exits, Placement, Spot};
 use crate::job::objects::Object;
 use crate::runtimes::calls::FunctionId;
 use crate::runtimes::library::Library;
+use crate::runtimes::openmp::Runtime;
 
 /// The instructions whose executions one counter adds up.
 pub struct CounterSite {
@@ -20,10 +21,37 @@ pub struct CounterSite {
 }
 
 impl CounterSite {
+    /// The entry points of an OpenMP runtime that start parallel regions.
+    pub fn of_forks(runtime: &Runtime) -> Vec<Arc<Self>> {
+        let spot = |fork: &(_, u64)| {
+            placement::entry(&runtime.object.image, fork.1)
+                .returning
+                .address
+        };
+        let site = |forks: &[(FunctionId, u64)]| {
+            Arc::new(Self {
+                function: forks[0].0,
+                object: runtime.object.clone(),
+                addresses: forks.iter().map(spot).collect(),
+            })
+        };
+        runtime
+            .forks
+            .chunk_by(|a, b| a.0 == b.0)
+            .map(site)
+            .collect()
+    }
+
     pub(super) fn probes(&self) -> impl Iterator<Item = Probe> {
+        let role = if self.function.is_fork() {
+            role::FORK
+        } else {
+            role::COUNT
+        };
+
         self.addresses
             .iter()
-            .filter_map(|&address| probe(&self.object, address, self.function, 0, role::COUNT))
+            .filter_map(move |&address| probe(&self.object, address, self.function, 0, role))
     }
 
     pub(super) fn cost(&self, costs: &Costs) -> CallCost {
@@ -31,11 +59,13 @@ impl CounterSite {
             let spot = placement::entry(&self.object.image, address).returning;
             spot.emulated && spot.address == address
         };
-        let stepping = if self.addresses.iter().all(is_emulated) {
-            0
+        // Of a runtime's many forks, programs all but only use the plainest, which is emulated.
+        let is_cheap = if self.function.is_fork() {
+            self.addresses.iter().any(is_emulated)
         } else {
-            costs.step_ns
+            self.addresses.iter().all(is_emulated)
         };
+        let stepping = if is_cheap { 0 } else { costs.step_ns };
         CallCost {
             inside_ns: 0,
             outside_ns: costs.entry_ns + stepping,

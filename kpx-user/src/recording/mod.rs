@@ -8,6 +8,10 @@ pub use records::record::Content;
 pub use records::*;
 pub use writer::Writer;
 
+#[expect(
+    clippy::large_enum_variant,
+    reason = "records are moved a batch at a time"
+)]
 mod records {
     include!(concat!(env!("OUT_DIR"), "/kpx.rs"));
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::format::{line, table};
+use super::format::{cut_note, line, table};
 use crate::analysis::report::{CallTotals, Report};
 use crate::wording::{self, bytes, count, percent, plain, seconds};
 
@@ -69,14 +69,6 @@ pub fn write(out: &mut String, report: &Report, top: usize) {
         ]
     });
     table(out, &["call", "from", "count", "time"], 2, rows);
-}
-
-fn cut_note(rows: usize, top: usize) -> String {
-    if rows > top {
-        format!(" (the dearest {top} of {rows})")
-    } else {
-        String::new()
-    }
 }
 
 fn add(a: &CallTotals, b: &CallTotals) -> CallTotals {

@@ -2,6 +2,8 @@
 
 use comfy_table::{CellAlignment, Table, presets};
 
+use crate::analysis::report::{Method, Report};
+use crate::wording::percent;
 pub use crate::wording::{brief, count, place, seconds};
 
 const WIDTH: usize = 100;
@@ -45,4 +47,22 @@ pub fn paragraph(out: &mut String, lead: &str, text: &str) {
                 .word_splitter(textwrap::WordSplitter::NoHyphenation),
         ),
     );
+}
+
+/// For the heading of a table that shows only its first rows.
+pub fn cut_note(rows: usize, top: usize) -> String {
+    if rows > top {
+        format!(" (the dearest {top} of {rows})")
+    } else {
+        String::new()
+    }
+}
+
+/// For the heading of a section whose probes were shed.
+pub fn basis_note(report: &Report, section: &str) -> String {
+    let basis = report.basis.get(section).copied().flatten();
+    let windows = basis.filter(|basis| basis.method == Method::Windows);
+    windows
+        .map(|it| format!(", estimated from {} of the time", percent(it.coverage)))
+        .unwrap_or_default()
 }

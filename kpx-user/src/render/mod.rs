@@ -2,9 +2,11 @@
 
 mod calls;
 pub mod format;
+mod kernel;
 mod overview;
 mod profile;
 pub mod stuck;
+mod threads;
 
 use crate::analysis::report::Report;
 
@@ -15,6 +17,8 @@ pub fn text(report: &Report) -> String {
     let mut out = String::new();
     overview::write(&mut out, report);
     calls::write(&mut out, report, TOP_ROWS);
+    threads::write(&mut out, report, TOP_ROWS);
+    kernel::write(&mut out, report, TOP_ROWS);
     profile::write(&mut out, &report.profile, TOP_ROWS);
     overview::write_notes(&mut out, report);
     out

@@ -49,10 +49,24 @@ pub fn write(out: &mut String, report: &Report) {
     line(
         out,
         format!(
-            "\nParallel efficiency  {}   load balance {balance} × communication {communication}{basis}\n",
+            "\nParallel efficiency  {}   load balance {balance} × communication {communication}{basis}",
             percent(parallel)
         ),
     );
+    let has_mpi = report.ranks.iter().any(|rank| rank.mpi.is_some());
+    for (name, factors) in [("= MPI", efficiency.mpi), ("× OpenMP", efficiency.openmp)] {
+        if let Some(it) = factors.filter(|_| has_mpi) {
+            let [parallel, balance, communication] =
+                [it.parallel, it.load_balance, it.communication].map(shown);
+            line(
+                out,
+                format!(
+                    "  {name:<19}{parallel}   load balance {balance} × communication {communication}"
+                ),
+            );
+        }
+    }
+    line(out, "");
     for (name, part) in PARTS {
         write_part(out, report, name, part);
     }
@@ -62,6 +76,13 @@ pub fn write(out: &mut String, report: &Report) {
             FindingKind::LoadImbalance => "Load imbalance",
             FindingKind::CpuContention => "Contention for CPUs",
             FindingKind::Communication => "Communication",
+            FindingKind::ThreadImbalance => "Imbalance among threads",
+            FindingKind::SerialSection => "Serial code",
+            FindingKind::OpenmpOverhead => "OpenMP's overhead",
+            FindingKind::LockContention => "Contention for a lock",
+            FindingKind::CpuThrottling => "The CPU quota",
+            FindingKind::Migration => "Migration",
+            FindingKind::TcpWithinHost => "TCP within a host",
         };
         line(
             out,
@@ -103,9 +124,9 @@ fn headline(report: &Report) -> String {
     )
 }
 
-/// The ranks' mean, and the extremes where they differ.
+/// The mean of the ranks' working threads, and the extremes where they differ.
 fn write_part(out: &mut String, report: &Report, name: &str, part: PartOf) {
-    let share = |rank: &Rank| part(&rank.time_s) / report.elapsed_s;
+    let share = |rank: &Rank| part(&rank.working_time_s) / report.elapsed_s;
     let by_share = |a: &&Rank, b: &&Rank| share(a).total_cmp(&share(b));
     let (Some(least), Some(most)) = (
         report.ranks.iter().min_by(by_share),

@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use kpx_common::capture::{ABSENT, Capture, Side, span};
+use kpx_common::capture::{ABSENT, Capture, MAX_FUNCTIONS, Side, span};
 use rustc_hash::FxHashMap;
 
 use super::table;
@@ -206,6 +206,7 @@ impl Call {
                     Operation::Collective(Pattern::Barrier | Pattern::AllReduce)
                 ))
             .into(),
+            makes_communicator: (self.operation == Operation::MakeCommunicator).into(),
             ..Capture::NOTHING
         }
     }
@@ -253,11 +254,23 @@ pub fn stem(symbol: &str) -> Option<String> {
 
 pub const MOST_COUNTERS: u32 = 1000;
 
-/// What a probe sits on: a call's plain or large-count form or, past those, a counter.
+/// What the governor can shed: a call's plain or large-count form, past those a counter, and last
+/// the constants below.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct FunctionId(pub u16);
 
 impl FunctionId {
+    /// The starts of parallel regions, whose body is the first argument and the third.
+    pub const GOMP_FORK: Self = Self(MAX_FUNCTIONS as u16 - 4);
+    pub const KMP_FORK: Self = Self(MAX_FUNCTIONS as u16 - 3);
+    /// Families of tracepoints.
+    pub const SCHEDULER: Self = Self(MAX_FUNCTIONS as u16 - 2);
+    pub const NETWORK: Self = Self(MAX_FUNCTIONS as u16 - 1);
+
+    pub fn is_fork(self) -> bool {
+        self == Self::GOMP_FORK || self == Self::KMP_FORK
+    }
+
     pub fn of_mpi() -> impl Iterator<Item = Self> {
         (0..Self::first_counter()).map(Self)
     }
@@ -272,7 +285,8 @@ impl FunctionId {
     }
 
     pub fn counter(self) -> Option<u32> {
-        Some(u32::from(self.0.checked_sub(Self::first_counter())?) + 1)
+        let counter = u32::from(self.0.checked_sub(Self::first_counter())?) + 1;
+        (counter <= MOST_COUNTERS).then_some(counter)
     }
 
     pub fn call_id(self) -> Option<CallId> {
@@ -311,14 +325,14 @@ impl FunctionId {
 
 #[cfg(test)]
 mod tests {
-    use kpx_common::capture::{MAX_ARGUMENTS, MAX_FUNCTIONS};
+    use kpx_common::capture::MAX_ARGUMENTS;
 
     use super::*;
 
     /// The parameters of each prototype in MPICH's header.
     fn prototypes() -> FxHashMap<String, Vec<String>> {
         let folder = format!("/usr/include/{}-linux-gnu/mpich", std::env::consts::ARCH);
-        let header: String = ["mpi.h", "mpio.h"]
+        let header: String = ["mpi_proto.h", "mpio.h"]
             .map(|name| std::fs::read_to_string(format!("{folder}/{name}")).unwrap())
             .concat();
         let parse = |declaration: &str| {
@@ -388,7 +402,7 @@ mod tests {
 
     #[test]
     fn a_thousand_counters_fit_beside_the_calls() {
-        assert!(FunctionId::of_counter(MOST_COUNTERS).index() < MAX_FUNCTIONS);
+        assert!(FunctionId::of_counter(MOST_COUNTERS) < FunctionId::GOMP_FORK);
         assert_eq!(FunctionId::of_counter(7).counter(), Some(7));
     }
 

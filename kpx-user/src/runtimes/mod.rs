@@ -6,6 +6,7 @@ pub mod calls;
 pub mod library;
 mod mpich;
 mod open_mpi;
+pub mod openmp;
 pub mod python;
 pub mod screening;
 mod table;

@@ -7,7 +7,10 @@ use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use kpx_tests::{Job, Json, Mpi, Report, Stage, kpx_trace, marked_line, patched_bytes, wait_until};
+use kpx_tests::{
+    Figures, Job, Json, Mpi, Report, Stage, Tracer, kpx_trace, marked_line, patched_bytes,
+    wait_until,
+};
 use serde_json::Value;
 
 /// For tests that count calls which come faster than the default budget allows.
@@ -149,4 +152,26 @@ pub fn await_spinning(pid: i32) {
     };
     let enough = ticks() + procfs::ticks_per_second() / 20;
     wait_until("the rank to spin in MPI", || ticks() > enough);
+}
+
+/// Has `kpx-trace` run a program whose gates are open. Returns the report and the program's notes.
+#[track_caller]
+pub fn trace_whole(command: &Command) -> (Report, Figures) {
+    let stage = Stage::default();
+    stage.open("start");
+    stage.open("stop");
+    stage.write("notes.0", "");
+    (
+        Tracer::launch(&stage, command, &[]).report(),
+        stage.notes(0),
+    )
+}
+
+/// The kinds of the findings, but for what else runs on the machine, which is a true finding too.
+pub fn own_findings(report: &Report) -> Vec<&str> {
+    let kinds = report["findings"]
+        .items()
+        .iter()
+        .map(|it| it["kind"].text());
+    kinds.filter(|&kind| kind != "cpu_contention").collect()
 }

@@ -4,6 +4,8 @@
 
 use kpx_tests::{Job, Json, Mpi, Report, Stage, Tracer, assert_near};
 
+use crate::checks::own_findings;
+
 /// Each rank's seconds outside MPI, and the run's length.
 struct Truth {
     useful: [f64; 2],
@@ -139,15 +141,5 @@ fn the_finding_names_the_slow_rank_the_cost_and_the_function() {
 #[test]
 fn a_balanced_run_has_no_finding_of_its_own() {
     let (report, _) = launch(&Mpi::open_mpi(), ["3", "400", "400"]);
-    // Whatever else runs on the machine is a true finding.
-    let kinds = report["findings"]
-        .items()
-        .iter()
-        .map(|finding| finding["kind"].text());
-    assert_eq!(
-        kinds.filter(|&kind| kind != "cpu_contention").count(),
-        0,
-        "{}",
-        report["findings"]
-    );
+    assert_eq!(own_findings(&report), [""; 0], "{}", report["findings"]);
 }

@@ -87,9 +87,14 @@ fn the_command_inherits_no_descriptor_or_signal_state_of_the_tracers() {
     for mut command in [listing, signals] {
         let mut tracer = Tracer::launch(&stage, &command, &[]);
         tracer.report();
+        // posix_spawn ignores the two signals that glibc keeps for itself, and fork does not.
+        let public = |text: String| {
+            text.replace("\t0000000180", "\t0000000000")
+                .replace("\t0000000080", "\t0000000000")
+        };
         assert_eq!(
-            tracer.process.stdout(),
-            stage.run(&mut command).success().stdout
+            public(tracer.process.stdout()),
+            public(stage.run(&mut command).success().stdout)
         );
     }
 }

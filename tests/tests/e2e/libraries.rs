@@ -70,6 +70,10 @@ fn a_rank_in_its_own_mount_and_pid_namespaces_is_traced() {
         &format!("lib/{OPEN_MPI_SONAME}"),
     );
     let mut command = mpi.mpirun(2, "unshare");
+    // Open MPI's shared memory goes by pids, and crashes when two ranks have the same.
+    command
+        .env("OMPI_MCA_btl", "self,tcp")
+        .env("OMPI_MCA_btl_tcp_if_include", "lo");
     command.args([
         "--mount",
         "--pid",

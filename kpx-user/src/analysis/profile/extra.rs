@@ -7,31 +7,6 @@ use rustc_hash::FxHashMap;
 use super::{Extra, RankSamples};
 use crate::analysis::catalog::{Catalog, Site};
 
-/// Libraries whose time belongs to the function that called them.
-const SYSTEM_OBJECTS: [&str; 21] = [
-    "[vdso]",
-    "ld-",
-    "libc.",
-    "libc-",
-    "libm.",
-    "libm-",
-    "libmvec",
-    "libpthread",
-    "librt.",
-    "libgcc_s",
-    "libstdc++",
-    "libc++",
-    "libgfortran",
-    "libgomp",
-    "libomp",
-    "libiomp",
-    "libmpi",
-    "libopen-pal",
-    "libopen-rte",
-    "mca_",
-    "libimf",
-];
-const SYSTEM_NAMESPACES: [&str; 2] = ["std::", "__gnu_cxx::"];
 const CLOCKS: [&str; 5] = ["clock", "gettimeofday", "wtime", "Wtime", "getrusage"];
 
 /// A sample's weight is taken to be at most this, when no stack was sampled just once.
@@ -89,7 +64,11 @@ pub fn extra_time(
             }
         }
     }
-    by_leaf.retain(|&leaf, _| catalog.frame(leaf).is_some_and(|frame| frame.call == 0));
+    by_leaf.retain(|&leaf, _| {
+        catalog
+            .frame(leaf)
+            .is_some_and(|frame| frame.call == 0 && frame.openmp == 0)
+    });
     let mut sites = FxHashMap::default();
     for frame in by_leaf.keys().flat_map(|&leaf| catalog.stack(leaf)) {
         sites
@@ -182,7 +161,7 @@ fn users_sites<'a>(
                 .map(|site| (frame.location, site))
         })
         .collect();
-    let first_own = all.iter().take_while(|(_, site)| is_system(site)).count();
+    let first_own = all.iter().take_while(|(_, site)| site.is_system()).count();
     let (system, own) = all.split_at(first_own);
     // A wrapper of the clock does no work: the loop that waits on the clock does.
     let loops_in = |&(location, site): &(u32, &Site)| {
@@ -193,14 +172,7 @@ fn users_sites<'a>(
         .then(|| own.iter().position(loops_in))
         .flatten();
     let own = own[wrappers.unwrap_or(0)..].iter().map(|&(_, site)| site);
-    own.filter(|site| !is_system(site)).collect()
-}
-
-fn is_system(site: &Site) -> bool {
-    let (function, object) = function(site);
-    let starts = |name: &str, prefixes: &[&str]| prefixes.iter().any(|it| name.starts_with(it));
-    function.is_none_or(|name| starts(name, &SYSTEM_NAMESPACES))
-        || object.is_some_and(|name| starts(name, &SYSTEM_OBJECTS))
+    own.filter(|site| !site.is_system()).collect()
 }
 
 fn is_clock(site: &Site) -> bool {

@@ -8,7 +8,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{Function, Line, Loop, Time};
 use crate::analysis::catalog::{Catalog, Site};
-use crate::recording::Counter;
+use crate::recording::{Counter, OpenMpState};
 
 /// Stands for code outside any ELF file, such as a JIT compiler's.
 const GENERATED_CODE: &str = "[generated code]";
@@ -62,8 +62,8 @@ pub struct Index<'a> {
     pub inlined: FxHashSet<usize>,
     /// A physical function stays one row even if its lines are in several files.
     by_start: FxHashMap<(u32, u64), usize>,
-    /// By location and MPI call.
-    by_frame: FxHashMap<(u32, u32), Rows>,
+    /// By location, MPI call and state of OpenMP.
+    by_frame: FxHashMap<(u32, u32, i32), Rows>,
 }
 
 impl<'a> Index<'a> {
@@ -83,11 +83,12 @@ impl<'a> Index<'a> {
     pub fn rows_of_stack(&mut self, leaf: u32) -> (Vec<Row>, Vec<Row>) {
         let (mut own, mut all) = (None, Vec::new());
         for frame in self.catalog.stack(leaf) {
-            let key = (frame.location, frame.call);
+            let key = (frame.location, frame.call, frame.openmp);
             if !self.by_frame.contains_key(&key) {
-                let rows = match frame.call {
-                    0 => self.rows_of_location(frame.location),
-                    call => self.rows_of_call(call),
+                let rows = match (frame.call, frame.openmp()) {
+                    (0, OpenMpState::Outside) => self.rows_of_location(frame.location),
+                    (0, state) => self.rows_of_runtime(state_name(state)),
+                    (call, _) => self.rows_of_runtime(self.catalog.call_name(call)),
                 };
                 self.by_frame.insert(key, rows);
             }
@@ -124,8 +125,8 @@ impl<'a> Index<'a> {
         self.function(counter.location, &site, 0)
     }
 
-    fn rows_of_call(&mut self, call: u32) -> Rows {
-        let function = Some(self.catalog.call_name(call).to_owned());
+    fn rows_of_runtime(&mut self, name: &str) -> Rows {
+        let function = Some(name.to_owned());
         let site = Site {
             function,
             ..Site::default()
@@ -201,4 +202,14 @@ fn name(site: &Site) -> String {
         .as_deref()
         .unwrap_or(GENERATED_CODE)
         .to_owned()
+}
+
+fn state_name(state: OpenMpState) -> &'static str {
+    match state {
+        OpenMpState::Outside | OpenMpState::Idle => "OpenMP (idle)",
+        OpenMpState::ForkJoin => "OpenMP (fork and join)",
+        OpenMpState::Barrier => "OpenMP (barrier)",
+        OpenMpState::Critical => "OpenMP (critical)",
+        OpenMpState::Scheduling => "OpenMP (scheduling)",
+    }
 }

@@ -88,6 +88,7 @@ impl Sketch {
                     location,
                     call,
                     cut_short: false,
+                    openmp: 0,
                 });
                 self.frames
             });

@@ -1,10 +1,29 @@
 //! Tells the governor what tracing has cost, and carries out what it decides.
 
+use nix::time::ClockId;
+
 use super::Collector;
-use crate::collect::event::monotonic_ns;
+use crate::collect::event::{clock_ns, monotonic_ns};
 use crate::probes::governor::{Shedding, Spending, Verdict};
 use crate::recording::{Content, Coverage};
 use crate::runtimes::calls::{FunctionId, Group, Mode, Operation};
+
+/// Without the scheduler's probes, nothing shows whom the collector displaces. So all its CPU time
+/// counts as the job's loss then.
+#[derive(Default)]
+pub(super) struct Blindness {
+    /// The tracer's CPU time when they were shed, if they are.
+    since_ns: Option<u64>,
+    earlier_ns: u64,
+    /// Of `collector_ns`, in earlier periods.
+    charged_ns: u64,
+}
+
+impl Blindness {
+    pub(super) fn collector_ns(&self, cpu_ns: u64) -> u64 {
+        self.earlier_ns + self.since_ns.map_or(0, |since_ns| cpu_ns - since_ns)
+    }
+}
 
 impl Collector {
     pub(super) fn govern(&mut self) {
@@ -12,7 +31,14 @@ impl Collector {
         let Some(governor) = &mut self.governor else {
             return;
         };
-        let (mut worst_ns, mut total_ns, mut displaced_ns) = (0, 0, 0);
+        let blind_ns = match self.blind.since_ns {
+            Some(_) => self
+                .blind
+                .collector_ns(clock_ns(ClockId::CLOCK_PROCESS_CPUTIME_ID)),
+            None => self.blind.earlier_ns,
+        };
+        let (mut worst_ns, mut total_ns) = (0, 0);
+        let mut displaced_ns = blind_ns - self.blind.charged_ns;
         for thread in self
             .processes
             .values()
@@ -31,7 +57,7 @@ impl Collector {
         };
         let before = governor.shedding.clone();
         if governor.review(now_ns, spending) == Verdict::NewPeriod {
-            self.setup_ns = 0;
+            (self.setup_ns, self.blind.charged_ns) = (0, blind_ns);
             for thread in self
                 .processes
                 .values_mut()
@@ -46,10 +72,37 @@ impl Collector {
         }
     }
 
+    fn set_blind(&mut self, blind: bool) {
+        let cpu_ns = clock_ns(ClockId::CLOCK_PROCESS_CPUTIME_ID);
+        self.blind.earlier_ns = self.blind.collector_ns(cpu_ns);
+        self.blind.since_ns = blind.then_some(cpu_ns);
+        let now_ns = monotonic_ns();
+        if blind {
+            self.drain();
+        }
+        self.processes
+            .values_mut()
+            .for_each(|process| process.set_blind(now_ns, blind));
+    }
+
     /// Records the change so that the span said to be probed was so in every process.
     pub(super) fn change_coverage(&mut self, before: &Shedding, after: &Shedding) {
         let shutting_ns = monotonic_ns();
+        self.tools.shedding = after.clone();
         self.arrange();
+        if let Err(error) = self.probes.place_tracepoints(after) {
+            self.warn(format!("the kernel refused a tracepoint ({error})"));
+        }
+        let is_blind = after.is_shed(FunctionId::SCHEDULER);
+        if is_blind != before.is_shed(FunctionId::SCHEDULER) {
+            self.set_blind(is_blind);
+        }
+        let shed_forks = after.shed().any(FunctionId::is_fork);
+        if shed_forks {
+            self.processes
+                .values_mut()
+                .for_each(|process| process.teams.current = 0);
+        }
         let time_ns = if after.shut {
             shutting_ns
         } else {
@@ -64,6 +117,9 @@ impl Collector {
             time_ns,
             shed_calls,
             shed_counters: after.shed().filter_map(FunctionId::counter).collect(),
+            shed_scheduler: is_blind,
+            shed_network: after.is_shed(FunctionId::NETWORK),
+            shed_forks,
         }));
 
         let unseen = || {

@@ -28,13 +28,13 @@ impl Collector {
                 new_ranks.push(pid);
             }
         }
-        self.has_had_ranks |= !new_ranks.is_empty();
+        self.tools.has_had_ranks |= !new_ranks.is_empty();
         for process in self
             .processes
             .values_mut()
             .filter(|process| surveyed.contains(&process.record.pid))
         {
-            if process.target.library.is_some() || !self.has_had_ranks {
+            if process.target.library.is_some() || !self.tools.has_had_ranks {
                 self.disarranged |= self.counters.assign(process, &mut self.tools);
             }
         }

@@ -1,19 +1,37 @@
-//! Books samples, and the stacks of threads that sleep.
+//! Books the timer's samples.
+
+use kpx_common::events::Sample;
 
 use super::Process;
-use crate::collect::ledger::{Cpu, Instrument, Wait};
+use crate::collect::ledger::{Cpu, Instrument};
 use crate::collect::mpi::OpenCall;
-use crate::collect::stacks::Tools;
+use crate::collect::stacks::{Reading, Tools};
 use crate::collect::unwind::Snapshot;
 use crate::probes::calibration::Costs;
-use crate::recording::Samples;
 use crate::runtimes::calls::FunctionId;
-use kpx_common::events::Sample;
 
 /// Past this, the unknown code is generated, and reading the mappings again would not help.
 const MOST_REREADS: u32 = 3;
 
+pub(super) fn snapshot<'a>(sample: &Sample, stack: &'a [u8]) -> Snapshot<'a> {
+    Snapshot {
+        ip: sample.instruction_pointer,
+        sp: sample.stack_pointer,
+        bp: sample.frame_pointer,
+        stack,
+        hijacked: (sample.return_slot != 0).then_some((sample.return_slot, sample.return_address)),
+    }
+}
+
 impl Process {
+    pub(super) fn read_stack(&mut self, frames: &[u64], complete: bool) -> Reading {
+        Reading {
+            complete,
+            mpi: self.books.code.mpi_call(frames),
+            openmp: self.teams.read(&self.books.code.space, frames),
+        }
+    }
+
     pub(super) fn sample(
         &mut self,
         sample: &Sample,
@@ -26,83 +44,56 @@ impl Process {
         };
         thread.ledger.change(sample.header.time_ns, Cpu::Running);
         thread.ledger.owe(Instrument::Sample, costs.sample_ns);
-        let code = &mut self.books.code;
-        let hijacked =
-            (sample.return_slot != 0).then_some((sample.return_slot, sample.return_address));
-        let snapshot = Snapshot {
-            ip: sample.instruction_pointer,
-            sp: sample.stack_pointer,
-            bp: sample.frame_pointer,
-            stack,
-            hijacked,
-        };
-        let in_probe = code.space.in_probe_page(snapshot.ip);
+        *self.cpu_samples.entry(sample.header.detail).or_default() += 1;
+        let (space, snapshot) = (&self.books.code.space, snapshot(sample, stack));
+        // A sample that fell in a trap is the tracer's time, which is booked already.
+        if space.in_probe_page(snapshot.ip) {
+            return;
+        }
         // The kernel maps its pages for probes, unannounced, at the first hit.
-        if !in_probe && code.space.locate(snapshot.ip).is_none() && self.rereads < MOST_REREADS {
+        if space.locate(snapshot.ip).is_none() && self.rereads < MOST_REREADS {
             self.rereads += u32::from(!std::mem::replace(&mut self.stale, true));
             return;
         }
         let mut frames = std::mem::take(&mut tools.frames);
-        let complete = tools.unwinder.unwind(&code.space, &snapshot, &mut frames);
-        let mut mpi = code.mpi_call(&frames);
+        let complete = tools.unwinder.unwind(space, &snapshot, &mut frames);
+        let reading = self.read_stack(&frames, complete);
+        self.book_sample(sample, &frames, reading, tools);
+        tools.frames = frames;
+    }
 
+    fn book_sample(
+        &mut self,
+        sample: &Sample,
+        frames: &[u64],
+        mut reading: Reading,
+        tools: &mut Tools,
+    ) {
+        let tid = sample.header.tid;
+        let Some(thread) = self.threads.get_mut(&tid) else {
+            return;
+        };
         // A call that was thrown or jumped out of has left the stack.
         let has_left = |open: &OpenCall| {
-            snapshot.sp > open.enter.stack_pointer && complete && mpi.is_none() && !in_probe
+            sample.stack_pointer > open.enter.stack_pointer
+                && reading.complete
+                && reading.mpi.is_none()
         };
         if thread.open.as_ref().is_some_and(has_left) && !frames.contains(&sample.return_address) {
             self.books.finish_call(thread, None, tools);
         }
-        let inside = thread.open.is_some();
-        if let (Some(open), Some(mpi)) = (&thread.open, &mut mpi) {
+        if let (Some(open), Some(mpi)) = (&thread.open, &mut reading.mpi) {
             mpi.call = Some(open.id);
         }
-        // A sample that fell in the trap itself is the tracer's time, which is booked already.
         let is_probed = |function: FunctionId| self.target.settings.gates[function.index()] != 0;
-        let in_trap = !inside
+        let in_trap = thread.open.is_none()
             && thread.has_entered_mpi
-            && mpi.and_then(|mpi| mpi.leaf).is_some_and(is_probed);
-        if !in_probe && !in_trap && !frames.is_empty() {
-            let frame = self
-                .books
-                .code
-                .record_stack(&frames, complete, mpi, sample.python, tools);
-            let samples = thread.samples.entry(frame).or_insert(Samples {
-                frame,
-                outside: 0,
-                inside: 0,
-            });
-            *(if inside {
-                &mut samples.inside
-            } else {
-                &mut samples.outside
-            }) += 1;
-        }
-        tools.frames = frames;
-    }
-
-    /// A sleeping thread takes no samples, so only its stack can show that it sleeps inside MPI.
-    pub fn examine_sleepers(&mut self, tools: &mut Tools) {
-        let code = &mut self.books.code;
-        for (&tid, thread) in &mut self.threads {
-            if code.library.is_none()
-                || thread.wait_examined
-                || thread.open.is_some()
-                || !matches!(thread.ledger.cpu(), Cpu::Blocked(_))
-            {
-                continue;
-            }
-            thread.wait_examined = true;
-            if tools
-                .unwinder
-                .unwind_sleeper(&code.space, code.pid as i32, tid as i32, &mut tools.frames)
-                .is_some()
-                && code
-                    .mpi_call(&tools.frames)
-                    .is_some_and(|mpi| mpi.call.is_some())
-            {
-                thread.ledger.correct_wait(Wait::UnprobedMpi);
-            }
+            && reading.mpi.and_then(|mpi| mpi.leaf).is_some_and(is_probed);
+        if !in_trap && !frames.is_empty() {
+            let code = &mut self.books.code;
+            let frame = code.record_stack(frames, &reading, sample.python, tools);
+            let team = self.teams.team(reading.openmp, code, tools);
+            thread.add_sample(tid, frame, team, &sample.call);
         }
     }
 }

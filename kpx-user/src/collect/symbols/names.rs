@@ -42,9 +42,25 @@ fn demangle(symbol: &str, options: DemangleOptions) -> String {
     if symbol.len() > MAX_SYMBOL_BYTES {
         return symbol[..symbol.floor_char_boundary(MAX_SYMBOL_BYTES)].to_owned();
     }
+    if let Some(name) = rust(symbol) {
+        return name;
+    }
     let (stem, region) = split_suffixes(symbol);
     let name = cpp(stem, options).or_else(|| fortran(stem));
     name.unwrap_or_else(|| stem.to_owned()) + region
+}
+
+fn rust(symbol: &str) -> Option<String> {
+    // The older scheme is C++'s too, but for the hash that ends each name.
+    let stem = symbol.split(".llvm.").next()?;
+    let has_hash =
+        stem.ends_with('E') && stem.get(stem.len().checked_sub(20)?..)?.starts_with("17h");
+    let demangled = rustc_demangle::try_demangle(symbol)
+        .ok()
+        .filter(|_| has_hash || symbol.starts_with("_R"))?;
+    let mut name = Bounded(String::new());
+    std::fmt::Write::write_fmt(&mut name, format_args!("{demangled:#}")).ok()?;
+    Some(name.0)
 }
 
 fn cpp(symbol: &str, options: DemangleOptions) -> Option<String> {

@@ -101,15 +101,15 @@ pub fn report_delay() {
 }
 
 /// What follows Ctrl-C.
-struct Ending {
+pub struct Ending {
     seconds: f64,
     /// The most that was ever resident, as last seen before the exit.
-    peak_bytes: f64,
-    report: Report,
+    pub peak_bytes: f64,
+    pub report: Report,
 }
 
 impl Ending {
-    fn of(tracer: &mut Tracer) -> Self {
+    pub fn of(tracer: &mut Tracer) -> Self {
         let process = Process::new(tracer.process.pid()).expect("find the tracer");
         let peak_kib = || process.status().ok()?.vmhwm;
         let mut peak = peak_kib().expect("the tracer is running");

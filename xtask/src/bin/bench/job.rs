@@ -48,18 +48,30 @@ impl Atoms {
 /// All but HPCC run until they are dropped.
 #[derive(Clone, Copy)]
 pub enum Workload {
-    Bursts { ranks: usize },
-    Sends { per_second: u64 },
-    Polls { per_second: u64 },
+    Bursts {
+        ranks: usize,
+    },
+    Sends {
+        per_second: u64,
+    },
+    Polls {
+        per_second: u64,
+    },
     PollingShare(f64),
     PingPong,
     Lammps(Atoms),
     Hpcc,
+    /// A mode of `threaded.c`.
+    Threads(&'static str),
 }
 
 impl Workload {
     /// Starts the job, and holds it after `MPI_Init` until the gate `start` is opened.
     pub fn hold(self, profiler: Option<&Preloaded>) -> Job {
+        if let Self::Threads(_) = self {
+            let words = self.command_line();
+            return Job::start(Command::new(&words[0]).args(&words[1..]), 1);
+        }
         let stage = Stage::default();
         let ranks = if let Self::Bursts { ranks } = self {
             ranks
@@ -103,6 +115,13 @@ impl Workload {
             Self::PingPong => vec![built("ping_pong.c")],
             Self::Lammps(atoms) => atoms.command_line(1_000_000_000),
             Self::Hpcc => vec!["hpcc".into()],
+            Self::Threads(mode) => vec![
+                program("threaded.c")
+                    .flag("-fopenmp")
+                    .build_without_mpi()
+                    .into(),
+                mode.into(),
+            ],
         }
     }
 
@@ -112,6 +131,7 @@ impl Workload {
             Self::Bursts { .. } | Self::Sends { .. } => "Send",
             Self::Polls { .. } | Self::PollingShare(_) => "Iprobe",
             Self::PingPong => "Send Recv",
+            Self::Threads(_) => "",
             Self::Lammps(_) => "Send Irecv Wait Sendrecv Allreduce",
             Self::Hpcc => {
                 "Allreduce Alltoall Barrier Bcast Gather Iprobe Irecv Isend Recv Reduce Send \

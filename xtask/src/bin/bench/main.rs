@@ -12,6 +12,7 @@ mod peers;
 mod recovery;
 mod slowdown;
 mod table;
+mod threads;
 
 use std::process::ExitCode;
 use std::thread;
@@ -61,6 +62,12 @@ enum Benchmark {
     Profile,
     /// Time from Ctrl-C to the report of a 60 s run
     ReportDelay,
+    /// Slowdown at 100,000 parallel regions, and context switches, a second
+    Threads,
+    /// What a context switch costs a process outside the job
+    Outsider,
+    /// Memory with 1,000 threads
+    Crowd,
 }
 
 impl Benchmark {
@@ -79,6 +86,9 @@ impl Benchmark {
             Self::ShedShare => accuracy::shed_share(),
             Self::Profile => accuracy::against_perf(),
             Self::ReportDelay => footprint::report_delay(),
+            Self::Threads => slowdown::threads(rounds),
+            Self::Outsider => threads::outsider(rounds),
+            Self::Crowd => threads::crowd(),
         }
     }
 }

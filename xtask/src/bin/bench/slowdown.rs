@@ -41,11 +41,16 @@ pub fn ping_pong(rounds: usize) {
     steady("Ping-pong", Workload::PingPong, rounds);
 }
 
+pub fn threads(rounds: usize) {
+    steady("Parallel regions", Workload::Threads("regions"), rounds);
+    steady("Context switches", Workload::Threads("switches"), rounds);
+}
+
 fn steady(name: &str, workload: Workload, rounds: usize) {
     let job = workload.start(None);
     let mut untraced = vec![job.speed_over(UNTRACED_SECONDS)];
     // Measures the interval after a traced one, and gives the mean speed on both its sides.
-    let mut around = || {
+    let around = |untraced: &mut Vec<Speed>| {
         let (before, after) = (
             untraced[untraced.len() - 1],
             job.speed_over(UNTRACED_SECONDS),
@@ -62,7 +67,7 @@ fn steady(name: &str, workload: Workload, rounds: usize) {
                 let trial = Trial::begin(&job, options);
                 let traced = job.speed_over(TRACED_SECONDS);
                 let mut costs = trial.end(&job);
-                let untraced = around();
+                let untraced = around(&mut untraced);
                 // Other jobs' ranks spin while they wait for a preempted one, which counts as CPU time.
                 if let Workload::Sends { .. } = workload {
                     costs.in_rank = Some(untraced.by_cpu_time / traced.by_cpu_time - 1.0);
@@ -72,11 +77,30 @@ fn steady(name: &str, workload: Workload, rounds: usize) {
             kpx_rows(name, budget, &(0..rounds).map(round).collect::<Vec<_>>());
         });
     }
+    if let Workload::Threads(mode) = workload {
+        let per_round = if mode == "switches" { 2.0 } else { 1.0 };
+        let untraced: Vec<_> = untraced
+            .iter()
+            .map(|it| it.by_wall_clock * per_round)
+            .collect();
+        row(
+            &format!("{name} a second on a CPU, untraced"),
+            Unit::Count,
+            &untraced,
+            Target::None,
+        );
+        return noise_row(name, &untraced);
+    }
     attempt(&format!("{name}, bpftrace"), || {
         let bpftrace = Bpftrace::attach(&job, workload);
         let speeds = peer_speeds(&job, rounds);
         bpftrace.detach();
-        peer_row(name, "bpftrace", around().by_wall_clock, &speeds);
+        peer_row(
+            name,
+            "bpftrace",
+            around(&mut untraced).by_wall_clock,
+            &speeds,
+        );
     });
     drop(job);
     let untraced: Vec<_> = untraced.iter().map(|speed| speed.by_wall_clock).collect();

@@ -9,6 +9,7 @@ static WHOLE: AtomicBool = AtomicBool::new(true);
 pub enum Unit {
     Seconds,
     Microseconds,
+    Nanoseconds,
     Ratio,
     Percent,
     /// A difference of two shares.
@@ -25,6 +26,7 @@ impl Unit {
             _ if value.is_infinite() => "never".into(),
             Self::Seconds => format!("{value:.2} s"),
             Self::Microseconds => format!("{:.2} µs", value * 1e6),
+            Self::Nanoseconds => format!("{:.0} ns", value * 1e9),
             Self::Ratio => format!("{value:.2}×"),
             Self::Percent => format!("{:.2}%", value * 100.0),
             Self::Points => format!("{:.2} points", value * 100.0),

@@ -1,0 +1,72 @@
+// threaded regions|switches|rally|crowd: threads without MPI. The meter's reading is the rounds done.
+//
+// Work is counted in short steps of the clock, as in paced.c, so that whatever interrupts it adds to a round.
+#define _GNU_SOURCE
+#include <pthread.h>
+#include <sched.h>
+#include <semaphore.h>
+#include <string.h>
+
+#include "meter.h"
+
+enum { WORK_NS = 8000, CROWD = 1000 };
+
+static struct meter *meter;
+static uint64_t work_ns;
+static sem_t turns[4];
+
+static void work(void) {
+    for (uint64_t done = 0, before = clock_ns(CLOCK_MONOTONIC); done < work_ns;) {
+        uint64_t after = clock_ns(CLOCK_MONOTONIC);
+        done += after - before <= LONGEST_UNDISTURBED_STEP_NS ? after - before : 0;
+        before = after;
+    }
+}
+
+// Players 0 and 1 share CPU 0, and 2 and 3 share CPU 1. A round of player 0's is two switches.
+static void *play(void *number) {
+    const size_t player = (size_t)number;
+    cpu_set_t cpu;
+    CPU_ZERO(&cpu);
+    CPU_SET(player / 2, &cpu);
+    sched_setaffinity(0, sizeof cpu, &cpu);
+    // Otherwise a wake-up would switch at once, and back again.
+    sched_setscheduler(0, SCHED_BATCH, &(struct sched_param){0});
+    while (sem_wait(&turns[player]) == 0) {
+        work();
+        if (player == 0)
+            meter->reading += 1;
+        sem_post(&turns[player ^ 1]);
+    }
+    return NULL;
+}
+
+static void *nap(void *unused) {
+    while (usleep(100000) == 0)
+        work();
+    return unused;
+}
+
+static void start_threads(size_t count, void *(*run)(void *)) {
+    pthread_t thread;
+    for (size_t number = 1; number < count; number++)
+        require(pthread_create(&thread, NULL, run, (void *)number) == 0, "a thread starts");
+    run(NULL);
+}
+
+int main(int argc, char **argv) {
+    require(argc == 2, "a mode is given");
+    meter = open_meter(0);
+    work_ns = strcmp(argv[1], "rally") == 0 ? 0 : WORK_NS;
+    for (int player = 0; player < 4; player++)
+        sem_init(&turns[player], 0, player % 2);
+    gate("start", 0);
+    if (strcmp(argv[1], "crowd") == 0)
+        start_threads(CROWD, nap);
+    if (strcmp(argv[1], "regions") != 0)
+        start_threads(work_ns == 0 ? 2 : 4, play);
+    for (;; meter->reading += 1) {
+#pragma omp parallel num_threads(2) proc_bind(spread)
+        work();
+    }
+}

@@ -1,0 +1,166 @@
+//! Takes the entries and exits of MPI calls.
+
+use kpx_common::events::{Enter, Exit, Header, slot};
+
+use super::Process;
+use crate::collect::ledger::{Cpu, Instrument};
+use crate::collect::mpi::{CallBook, Invocation};
+use crate::collect::stacks::{Code, Tools};
+use crate::collect::thread::Thread;
+use crate::job::address_space::read_memory;
+use crate::probes::calibration::Costs;
+use crate::recording::{self, Content, mark};
+use crate::runtimes::accessors;
+use crate::runtimes::calls::{FunctionId, Operation};
+
+/// What booking a call needs of its process.
+pub struct Books {
+    pub(super) id: u32,
+    pub code: Code,
+    pub calls: CallBook,
+}
+
+impl Books {
+    /// Ends the thread's open call, with its exit if that was seen.
+    pub(super) fn finish_call(
+        &mut self,
+        thread: &mut Thread,
+        exit: Option<&Exit>,
+        tools: &mut Tools,
+    ) {
+        let Some(mut open) = thread.open.take() else {
+            return;
+        };
+        self.calls.book_time(&mut open, thread.ledger.leave_call());
+        let code = &self.code;
+        let abi = code.library.as_ref().and_then(|library| library.abi);
+        let call = Invocation {
+            call: open.id.call(),
+            abi,
+            enter: &open.enter,
+            exit,
+            arrays: &thread.arrays,
+        };
+        self.calls
+            .finish(&open, &call, &mut thread.log, |communicator| {
+                let object = &code.library.as_ref()?.object;
+                let bias = code
+                    .space
+                    .loaded()
+                    .iter()
+                    .find(|loaded| loaded.object.id == object.id)?
+                    .bias;
+                let read = |address| {
+                    let mut word = [0; 8];
+                    (read_memory(code.pid as i32, address, &mut word) > 0)
+                        .then_some(u64::from_ne_bytes(word))
+                };
+                accessors::neighbours(&object.image, bias, communicator, &read)
+            });
+        if thread.log.is_full() {
+            self.write_log(thread, open.enter.header.tid, tools);
+        }
+    }
+
+    pub(super) fn write_log(&mut self, thread: &mut Thread, tid: u32, tools: &mut Tools) {
+        for communicator in self.calls.new_communicators.drain(..) {
+            tools
+                .sink
+                .put(Content::Communicator(recording::Communicator {
+                    process: self.id,
+                    ..communicator
+                }));
+        }
+        if let Some(calls) = thread.log.take(self.id, tid) {
+            tools.sink.put_calls(calls);
+        }
+    }
+}
+
+impl Process {
+    pub(super) fn enter(&mut self, enter: Enter, costs: &Costs, tools: &mut Tools) -> Option<u64> {
+        let Header {
+            subject,
+            detail,
+            tid,
+            time_ns,
+            ..
+        } = enter.header;
+        let (id, cost) = (
+            FunctionId(subject).call_id()?,
+            costs.adjusted(self.cost(FunctionId(subject)), enter.warm_up_ns),
+        );
+        let thread = self.threads.get_mut(&tid)?;
+        thread.has_entered_mpi = true;
+        thread.ledger.change(time_ns, Cpu::Running);
+        self.books.finish_call(thread, None, tools);
+        let Some(location) =
+            self.books
+                .code
+                .call_site(&enter, thread.arrays.get(slot::CALLER_STACK, detail), tools)
+        else {
+            thread.ledger.owe(Instrument::Probe, cost.total_ns());
+            return Some(cost.total_ns());
+        };
+        thread.open = Some(self.books.calls.begin(enter, id, location));
+        thread.ledger.enter_call();
+        if enter.timed == 0 {
+            thread.ledger.owe(Instrument::Probe, cost.total_ns());
+            self.books.finish_call(thread, None, tools);
+        } else {
+            thread.ledger.owe(Instrument::Probe, cost.inside_ns.into());
+        }
+        match id.call().operation {
+            Operation::Init => self.mark(mark::Kind::InitEntry, time_ns, tools),
+            Operation::Finalize => self.mark(mark::Kind::FinalizeEntry, time_ns, tools),
+            _ => {}
+        }
+        Some(cost.total_ns())
+    }
+
+    pub(super) fn exit(&mut self, exit: &Exit, costs: &Costs, tools: &mut Tools) {
+        let Header {
+            subject,
+            detail,
+            tid,
+            time_ns,
+            ..
+        } = exit.header;
+        let cost = self.cost(FunctionId(subject));
+        let Some(thread) = self.threads.get_mut(&tid) else {
+            return;
+        };
+        let Some(open) = &thread.open else { return };
+        let cost = costs.adjusted(cost, open.enter.warm_up_ns);
+        let (operation, is_its_exit) =
+            (open.id.call().operation, open.enter.header.detail == detail);
+        thread.ledger.change(time_ns, Cpu::Running);
+        thread.ledger.owe(Instrument::Probe, cost.outside_ns.into());
+        self.books
+            .finish_call(thread, is_its_exit.then_some(exit), tools);
+        match operation {
+            Operation::Init => self.mark(mark::Kind::InitReturn, time_ns, tools),
+            Operation::Finalize => self.mark(mark::Kind::FinalizeReturn, time_ns, tools),
+            _ => {}
+        }
+    }
+
+    /// Gives up on the open calls whose exit will not come.
+    pub fn abandon_calls(
+        &mut self,
+        is_lost: impl Fn(&Enter) -> bool,
+        time_ns: u64,
+        tools: &mut Tools,
+    ) {
+        for thread in self.threads.values_mut() {
+            if thread
+                .open
+                .as_ref()
+                .is_some_and(|open| is_lost(&open.enter))
+            {
+                thread.ledger.change(time_ns, thread.ledger.cpu());
+                self.books.finish_call(thread, None, tools);
+            }
+        }
+    }
+}

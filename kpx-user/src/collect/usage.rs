@@ -1,0 +1,80 @@
+//! Counters that the kernel keeps anyway: page faults, I/O and each CPU's interrupt time.
+
+use kpx_common::events::USAGE_COUNTERS;
+use procfs::process::{Process, Stat, Task};
+use procfs::{CurrentSI, KernelStats};
+use rustc_hash::FxHashMap;
+
+use crate::recording::{self, CpuTimes};
+
+type Counters = [u64; USAGE_COUNTERS];
+
+/// Goes by threads, since a process's own counters are gone when it ends and take in its children's.
+#[derive(Default)]
+pub struct Usage {
+    /// Of the threads that were there before they were watched.
+    at_first: FxHashMap<u32, Counters>,
+    total: Counters,
+}
+
+fn counters(task: &Task, stat: &Stat) -> Counters {
+    let io = task.io().map_or([0; 4], |io| {
+        [io.rchar, io.wchar, io.read_bytes, io.write_bytes]
+    });
+    [stat.minflt, stat.majflt, io[0], io[1], io[2], io[3]]
+}
+
+impl Usage {
+    pub fn adopt(&mut self, task: &Task, stat: &Stat) {
+        self.at_first
+            .entry(task.tid as u32)
+            .or_insert_with(|| counters(task, stat));
+    }
+
+    pub fn end_thread(&mut self, tid: u32, at_last: Counters) {
+        let at_first = self.at_first.remove(&tid).unwrap_or_default();
+        for ((total, last), first) in self.total.iter_mut().zip(at_last).zip(at_first) {
+            *total += last.saturating_sub(first);
+        }
+    }
+
+    /// For the detach.
+    pub fn end_live_threads(&mut self, pid: u32, is_live: impl Fn(u32) -> bool) {
+        let tasks = Process::new(pid as i32).and_then(|process| process.tasks());
+        for task in tasks.into_iter().flatten().flatten() {
+            if let (true, Ok(stat)) = (is_live(task.tid as u32), task.stat()) {
+                self.end_thread(task.tid as u32, counters(&task, &stat));
+            }
+        }
+    }
+
+    pub fn record(&self, process: u32) -> recording::Usage {
+        let counts_io = std::path::Path::new("/proc/self/io").exists();
+        let [minor, major, io @ ..] = self.total;
+        let io = io.map(|bytes| counts_io.then_some(bytes));
+        recording::Usage {
+            process,
+            minor_faults: Some(minor),
+            major_faults: Some(major),
+            bytes_read: io[0],
+            bytes_written: io[1],
+            storage_bytes_read: io[2],
+            storage_bytes_written: io[3],
+        }
+    }
+}
+
+/// Since the host started.
+pub fn cpu_times(time_ns: u64, cpus: impl Iterator<Item = u32>) -> Option<CpuTimes> {
+    let all = KernelStats::current().ok()?.cpu_time;
+    let to_ns = |milliseconds: Option<u64>| milliseconds.unwrap_or(0) * 1_000_000;
+    Some(CpuTimes {
+        time_ns,
+        cpu: cpus.collect(),
+        interrupt_ns: all
+            .iter()
+            .map(|cpu| to_ns(cpu.irq_ms()) + to_ns(cpu.softirq_ms()))
+            .collect(),
+        stolen_ns: all.iter().map(|cpu| to_ns(cpu.steal_ms())).collect(),
+    })
+}
