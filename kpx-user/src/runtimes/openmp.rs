@@ -21,7 +21,7 @@ const BARRIER_WORDS: [&str; 9] = [
     "taskwait",
     "taskgroup_end",
     "end_taskgroup",
-    "_reduce",
+    "reduce",
 ];
 
 /// What a thread does inside an entry point; `None` if the name is not one of OpenMP's.
