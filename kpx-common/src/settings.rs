@@ -9,6 +9,7 @@ use crate::python::Interpreter;
 
 pub const MAX_RINGS: usize = 32;
 pub const RING_BYTES: usize = 8 << 20;
+pub const HINTS: u32 = 16384;
 pub const MAX_BINDINGS: usize = 6;
 
 /// Byte offsets of kernel fields, from the running kernel's BTF.

@@ -6,7 +6,9 @@ use aya_ebpf::macros::{raw_tracepoint, uprobe};
 use aya_ebpf::programs::{ProbeContext, RawTracePointContext};
 use kpx_common::events::{Ended, HOLD_SIGNAL, Named, kind};
 
-use super::maps::{NEW_PROCESS, PROCESSES, THREADS, setting, watched};
+use kpx_common::settings::HINTS;
+
+use super::maps::{NEW_PROCESS, PROCESSES, THREADS, WATCH_HINTS, setting, watched};
 use super::memory::kernel;
 use super::output::{announce, count_loss, header, now, send};
 use super::task::{Ids, Task};
@@ -14,6 +16,7 @@ use super::task::{Ids, Task};
 /// Watches a process with every gate shut, until the tracer has screened it.
 #[inline(always)]
 fn start_afresh(pid: u32) {
+    WATCH_HINTS.set(pid % HINTS, 1, 0).ok();
     if let Some(settings) = NEW_PROCESS.get(0)
         && PROCESSES.insert(pid, settings, 0).is_err()
     {

@@ -6,7 +6,7 @@ use aya_ebpf::macros::btf_map;
 use kpx_common::capture::{Capture, MAX_FUNCTIONS, MAX_NEIGHBOURS};
 use kpx_common::events::{self, Enter, Exit, Header, SideBytes};
 use kpx_common::handles::Shape;
-use kpx_common::settings::{MAX_RINGS, ProcessSettings, RING_BYTES, Settings};
+use kpx_common::settings::{HINTS, MAX_RINGS, ProcessSettings, RING_BYTES, Settings};
 
 pub const ON_DEMAND: usize = BPF_F_NO_PREALLOC as usize;
 
@@ -97,6 +97,16 @@ pub static CAPTURES: Array<Capture, MAX_FUNCTIONS> = Array::new();
 /// Events that did not fit their ring, by process.
 #[btf_map]
 pub static LOST: HashMap<u32, u64, 4096> = HashMap::new();
+
+/// Non-zero at the hash of every pid that has been watched.
+#[btf_map]
+pub static WATCH_HINTS: Array<u8, { HINTS as usize }> = Array::new();
+
+/// For probes that every process of the host passes. Unlike a hash map, an array takes no call.
+#[inline(always)]
+pub fn is_watched(pid: u32) -> bool {
+    WATCH_HINTS.get(pid % HINTS).is_some_and(|&hint| hint != 0) && watched(pid).is_some()
+}
 
 #[inline(always)]
 pub fn watched(pid: u32) -> Option<&'static mut ProcessSettings> {

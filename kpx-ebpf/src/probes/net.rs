@@ -8,7 +8,7 @@ use aya_ebpf::programs::RawTracePointContext;
 use kpx_common::events::{Header, kind};
 use kpx_common::network::{Connection, MAX_CONNECTIONS, Reading};
 
-use super::maps::{ON_DEMAND, setting, this_cpu, watched};
+use super::maps::{ON_DEMAND, is_watched, setting, this_cpu};
 use super::memory::{kernel, opaque};
 use super::output::{count_loss, header, now, pace, send, send_prefix};
 use super::registers::FILE_SYSCALLS;
@@ -45,8 +45,7 @@ fn on_receive(context: RawTracePointContext) {
 #[inline(always)]
 fn transfer(sock: u64, bytes: i32, direction: usize) -> Option<()> {
     let ids = Ids::current();
-    watched(ids.pid)?;
-    let cpu = this_cpu()?;
+    let cpu = this_cpu().filter(|_| is_watched(ids.pid))?;
     cpu.socket_calls += 1;
     if cpu.socket_calls >= CALLS_PER_EVENT {
         cpu.socket_calls = 0;

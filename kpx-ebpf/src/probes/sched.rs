@@ -6,7 +6,7 @@ use aya_ebpf::programs::RawTracePointContext;
 use bytemuck::Zeroable;
 use kpx_common::events::{Blocked, Header, Named, Wakeup, holder, kind};
 
-use super::maps::{CpuState, setting, this_cpu, watched};
+use super::maps::{CpuState, is_watched, setting, this_cpu};
 use super::output::{header, now, pace, send, send_prefix};
 use super::registers::{FUTEX, SYSCALL_ARGUMENTS};
 use super::sample::fingerprint_stack;
@@ -18,7 +18,7 @@ use super::task::{Ids, Task, current_cpu};
 fn holder_of(pid: u32) -> u16 {
     if pid == setting!(tracer_pid) {
         holder::TRACER
-    } else if pid != 0 && watched(pid).is_some() {
+    } else if is_watched(pid) {
         holder::WATCHED
     } else {
         holder::OUTSIDER
@@ -28,7 +28,7 @@ fn holder_of(pid: u32) -> u16 {
 #[raw_tracepoint(tracepoint = "sched_switch")]
 fn on_switch(context: RawTracePointContext) -> Option<()> {
     let (previous, next) = (Task(context.arg(1)), Task(context.arg(2)));
-    let (leaving, arriving_pid) = (Ids::current(), next.pid());
+    let (leaving, arriving_pid) = (previous.ids(), next.pid());
     let (from, to) = (holder_of(leaving.pid), holder_of(arriving_pid));
     if from == holder::OUTSIDER && to != holder::WATCHED {
         return None;
@@ -99,7 +99,7 @@ fn on_waking(context: RawTracePointContext) -> Option<()> {
     if holder_of(pid) != holder::WATCHED {
         return None;
     }
-    let (cpu, waker, tid) = (this_cpu()?, Ids::current(), task.tid());
+    let (cpu, waker, tid) = (this_cpu()?, Task::current().ids(), task.tid());
     let mut event = Wakeup {
         header: header(kind::WAKEUP, Ids { pid, tid }, 0, now()),
         futex: 0,

@@ -35,14 +35,21 @@ pub fn current_cpu() -> u32 {
     unsafe { generated::bpf_get_smp_processor_id() }
 }
 
+/// The verifier knows the pointer's type, so the fields can be loaded without a helper.
 #[derive(Clone, Copy)]
 pub struct Task(pub u64);
 
 impl Task {
     #[inline(always)]
+    pub fn field<T: Copy>(self, offset: u32) -> T {
+        // SAFETY: the verifier checks the offset against the kernel's own description of the structure.
+        unsafe { (self.0.wrapping_add(offset.into()) as *const T).read_volatile() }
+    }
+
+    #[inline(always)]
     pub fn current() -> Self {
         // SAFETY: the helper has no preconditions.
-        Self(unsafe { generated::bpf_get_current_task() })
+        Self(unsafe { generated::bpf_get_current_task_btf() } as u64)
     }
 
     #[inline(always)]
@@ -57,7 +64,7 @@ impl Task {
     #[inline(always)]
     pub fn pid(self) -> u32 {
         if setting!(pid_namespace) == 0 {
-            return kernel(self.0, setting!(kernel.task_tgid));
+            return self.field(setting!(kernel.task_tgid));
         }
         number_in_namespace(self.leader().0)
     }
@@ -65,7 +72,7 @@ impl Task {
     #[inline(always)]
     pub fn tid(self) -> u32 {
         if setting!(pid_namespace) == 0 {
-            return kernel(self.0, setting!(kernel.task_pid));
+            return self.field(setting!(kernel.task_pid));
         }
         number_in_namespace(self.0)
     }
@@ -80,46 +87,47 @@ impl Task {
 
     #[inline(always)]
     pub fn leader(self) -> Self {
-        Self(kernel(self.0, setting!(kernel.task_group_leader)))
+        Self(self.field(setting!(kernel.task_group_leader)))
     }
 
     #[inline(always)]
     pub fn name(self) -> [u8; 16] {
-        kernel(self.0, setting!(kernel.task_comm))
+        let offset = setting!(kernel.task_comm);
+        bytemuck::cast([self.field::<u64>(offset), self.field(offset + 8)])
     }
 
     /// A CPU's idle task has pid 0 in the initial namespace.
     #[inline(always)]
     pub fn is_idle(self) -> bool {
-        kernel::<u32>(self.0, setting!(kernel.task_pid)) == 0
+        self.field::<u32>(setting!(kernel.task_pid)) == 0
     }
 
     #[inline(always)]
     pub fn is_runnable(self) -> bool {
-        kernel::<u32>(self.0, setting!(kernel.task_state)) == 0
+        self.field::<u32>(setting!(kernel.task_state)) == 0
     }
 
     /// For an exiting task: whether its process has no other live thread.
     #[inline(always)]
     pub fn is_last_thread(self) -> bool {
-        let shared: u64 = kernel(self.0, setting!(kernel.task_signal));
+        let shared: u64 = self.field(setting!(kernel.task_signal));
         kernel::<u32>(shared, setting!(kernel.signal_live)) == 0
     }
 
     #[inline(always)]
     pub fn wait_status(self) -> u32 {
-        kernel(self.0, setting!(kernel.task_exit_code))
+        self.field(setting!(kernel.task_exit_code))
     }
 
     #[inline(always)]
     pub fn thread_pointer(self) -> u64 {
-        kernel(self.0, setting!(kernel.task_thread_pointer))
+        self.field(setting!(kernel.task_thread_pointer))
     }
 
     #[inline(always)]
     pub fn main_stack_top(self) -> u64 {
         kernel(
-            kernel(self.0, setting!(kernel.task_mm)),
+            self.field(setting!(kernel.task_mm)),
             setting!(kernel.mm_start_stack),
         )
     }

@@ -13,7 +13,7 @@ use clap::{Parser, Subcommand};
 
 use crate::wording::plain;
 
-/// Attach to a running MPI job, or start one, and say where its time goes
+/// Attach to a running MPI, OpenMP or threaded job, or start one, and say where its time goes
 #[derive(Parser)]
 #[command(
     name = "kpx-trace",

@@ -124,12 +124,20 @@ pub fn run(options: Options) -> Result<ExitCode> {
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()?;
-    let traced = runtime.block_on(trace(&options, &pids, path, pending, &mut launched));
+    let mut signals = runtime.block_on(async { Signals::catch() })?;
+    let traced = runtime.block_on(trace(
+        &options,
+        &pids,
+        path,
+        pending,
+        &mut launched,
+        &mut signals,
+    ));
     let Some(mut launched) = launched else {
         return traced.map(|()| ExitCode::SUCCESS);
     };
     let failed = traced.inspect_err(complain).is_err();
-    let status = runtime.block_on(session::await_end(&mut launched))?;
+    let status = runtime.block_on(session::await_end(&mut launched, &mut signals));
     Ok(if failed && status == 0 {
         ExitCode::FAILURE
     } else {
@@ -143,8 +151,8 @@ async fn trace(
     path: PathBuf,
     pending: Option<Pending>,
     launched: &mut Option<Launched>,
+    signals: &mut Signals,
 ) -> Result<()> {
-    let mut signals = Signals::catch()?;
     let mut collector = Collector::new(&Request {
         budget: (!options.exact).then_some(options.budget),
         count: options.count.clone(),
@@ -180,13 +188,7 @@ async fn trace(
         "Tracing {subject} {until}; recording to {}",
         path.display()
     ));
-    session::run(
-        &mut collector,
-        &mut signals,
-        launched.as_mut(),
-        options.duration,
-    )
-    .await?;
+    session::run(&mut collector, signals, launched.as_mut(), options.duration).await?;
 
     let (analysis, written) = collector.finish()?;
     let report = analysis.report(true);

@@ -13,11 +13,7 @@ pub fn callee_name(image: &Image, return_address: u64) -> Option<&str> {
     })?;
     match callee {
         Slot::Import(name) => Some(name),
-        Slot::Local(address) => image
-            .symbols()
-            .filter(|(_, symbol)| symbol.is_some_and(|it| it.address == address && it.size > 0))
-            .map(|(name, _)| name)
-            .min_by_key(|name| alias_order(name)),
+        Slot::Local(address) => image.names_at(address).min_by_key(|name| alias_order(name)),
     }
 }
 

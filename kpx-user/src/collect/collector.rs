@@ -59,6 +59,8 @@ pub struct Collector {
     warned: FxHashSet<String>,
     /// CPU time spent on new processes and libraries in this period, which sheds nothing.
     setup_ns: u64,
+    /// The naming thread's CPU time when the governor last looked.
+    naming_ns: u64,
     blind: budget::Blindness,
     cuts: u64,
 }
@@ -108,6 +110,7 @@ impl Collector {
             loaded_at_ns: None,
             blind: budget::Blindness::default(),
             cuts: 0,
+            naming_ns: 0,
             warned: FxHashSet::default(),
             setup_ns: 0,
         })
@@ -183,16 +186,21 @@ impl Collector {
         (self.header.start_ns, self.header.start_unix_ns) =
             (monotonic_ns(), clock_ns(ClockId::CLOCK_REALTIME));
         self.tools.sink.open(recording, self.header.clone())?;
+        // The first write is start-up work too, so the window opens after it.
+        self.read_cpu_times(self.header.start_ns);
+        let progress = self.progress(self.header.start_ns);
+        self.tools.sink.flush_and_wait(progress);
+        let now_ns = monotonic_ns();
         self.processes
             .values_mut()
-            .for_each(|process| process.begin(self.header.start_ns));
+            .for_each(|process| process.begin(now_ns));
         let sampling = self.costs.sample_ns as f64 / self.header.sample_period_ns as f64;
         self.governor = self
             .header
             .budget
             .map(|budget| Governor::new(budget, sampling, self.header.start_unix_ns));
-        self.loaded_at_ns = Some(self.header.start_ns);
-        self.cut();
+        self.loaded_at_ns = Some(now_ns);
+        self.catch_up();
         self.setup_ns = 0;
         Ok(())
     }
@@ -416,10 +424,10 @@ impl Collector {
             process.cut(now_ns, &mut self.tools);
         }
         self.read_connections();
+        self.cuts += 1;
         if self.cuts.is_multiple_of(CUTS_PER_CPU_TIMES) {
             self.read_cpu_times(now_ns);
         }
-        self.cuts += 1;
         self.tools.places.exchange(&mut self.tools.sink);
         let progress = self.progress(now_ns);
         self.tools.sink.flush(progress);

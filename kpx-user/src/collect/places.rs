@@ -13,7 +13,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::priority;
 use super::sink::Sink;
-use super::symbols::{Description, SourceFrame, SymbolTables, Symbolizer};
+use super::symbols::{Description, SourceFrame, Symbolizer};
 use crate::job::objects::{Object, ObjectId};
 use crate::recording::{self, Content, Frame, Location, Source, SourceLine};
 
@@ -63,10 +63,10 @@ impl Places {
         let thread = std::thread::Builder::new()
             .name("kpx-symbols".into())
             .spawn(move || {
-                let (mut tables, mut symbolizer) = (SymbolTables::default(), Symbolizer::default());
+                let mut symbolizer = Symbolizer::default();
                 for query in inbox.iter().flatten() {
                     let description = match query.detail {
-                        Detail::Function => tables.describe(&query.object, query.address),
+                        Detail::Function => symbolizer.name(&query.object, query.address),
                         Detail::Lines => symbolizer.describe(&query.object, query.address),
                     };
                     outbox.send(source(query.location, description)).ok();
@@ -186,6 +186,11 @@ impl Places {
             .answers
             .try_iter()
             .for_each(|source| sink.put(Content::Source(source)));
+    }
+
+    /// The CPU time that naming has taken.
+    pub fn naming_ns(&self) -> u64 {
+        priority::cpu_time_ns(&self.namer.thread)
     }
 
     /// Waits for the remaining names.

@@ -40,3 +40,16 @@ pub fn set_idle(thread: &JoinHandle<()>, idle: bool) {
         )
     };
 }
+
+pub fn cpu_time_ns(thread: &JoinHandle<()>) -> u64 {
+    let mut clock = 0;
+    // SAFETY: the thread has not been joined, and `clock` is a valid place for the result.
+    let failed = unsafe {
+        libc::pthread_getcpuclockid(thread.as_pthread_t() as libc::pthread_t, &raw mut clock)
+    } != 0;
+    if failed {
+        0
+    } else {
+        super::event::clock_ns(nix::time::ClockId::from_raw(clock))
+    }
+}

@@ -18,7 +18,8 @@ use crate::job::launch::Launched;
 use crate::probes::governor::PERIOD_NS;
 use crate::probes::loader::Ring;
 
-const TICKS_PER_PERIOD: u64 = 4;
+/// With cold caches, even a tick with nothing to do takes a third of a millisecond.
+const TICKS_PER_PERIOD: u64 = 2;
 const TICK_NS: u64 = PERIOD_NS / TICKS_PER_PERIOD;
 /// Records are written in the middle of a period, away from its window.
 const WRITING_TICK: u64 = TICKS_PER_PERIOD / 2;
@@ -135,12 +136,11 @@ pub async fn run(
 }
 
 /// Lets every process of a command go that outlives its trace, and returns its exit status.
-pub async fn await_end(launched: &mut Launched) -> Result<u8> {
-    let mut signals = Signals::catch()?;
+pub async fn await_end(launched: &mut Launched, signals: &mut Signals) -> u8 {
     loop {
         launched.serve(|_| false);
         if let Some(status) = launched.exit_status() {
-            return Ok(status);
+            return status;
         }
         tokio::select! {
             which = next_of(&mut signals.ending) => forward(which, launched),

@@ -6,6 +6,7 @@ use std::io::{self, Write};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
@@ -16,12 +17,14 @@ use crate::recording::{Calls, Content, Header, Progress, Writer};
 const MOST_QUEUED_CALLS: u64 = 400_000;
 /// What a call typically takes in the file.
 const CALL_BYTES: u64 = 4;
+const LONGEST_WAIT: Duration = Duration::from_millis(50);
 
 #[derive(Default)]
 struct Shared {
     written_bytes: AtomicU64,
     queued_calls: AtomicU64,
     failed: AtomicBool,
+    has_flushed: AtomicBool,
 }
 
 struct CountedFile(File, Arc<Shared>);
@@ -115,6 +118,15 @@ impl Sink {
         self.send();
     }
 
+    /// The same, and waits a little for it.
+    pub fn flush_and_wait(&mut self, progress: Progress) {
+        self.flush(progress);
+        let deadline = Instant::now() + LONGEST_WAIT;
+        while !self.shared.has_flushed.load(Relaxed) && Instant::now() < deadline {
+            std::thread::sleep(LONGEST_WAIT / 100);
+        }
+    }
+
     fn send(&mut self) {
         // If the thread has died, `finish` says so.
         self.sender.send(std::mem::take(&mut self.batch)).ok();
@@ -154,6 +166,7 @@ fn write_all(
             let written = open
                 .write(record, super::event::monotonic_ns())
                 .and_then(|()| if ends_chunk { open.flush() } else { Ok(()) });
+            shared.has_flushed.fetch_or(ends_chunk, Relaxed);
             if let Err(error) = written {
                 // Dropping it would try to append a footer to the torn chunk.
                 std::mem::forget(std::mem::replace(&mut writer, Err(error)));

@@ -51,6 +51,8 @@ pub struct Loop {
 #[derive(Default)]
 pub struct Symbolizer {
     objects: FxHashMap<ObjectId, Known>,
+    /// The objects whose DWARF has not been asked for yet.
+    tables: FxHashMap<ObjectId, DebugInfo>,
 }
 
 struct Known {
@@ -61,37 +63,40 @@ struct Known {
     loops: FxHashMap<u64, Loop>,
 }
 
-/// Names a function from the symbol table alone, which takes next to no time or memory.
-#[derive(Default)]
-pub struct SymbolTables(FxHashMap<ObjectId, Source>);
-
-impl SymbolTables {
-    pub fn describe(&mut self, object: &Object, address: u64) -> Description {
-        let source = self.0.entry(object.id).or_insert_with(|| Source {
-            info: DebugInfo::load(object),
-            dwarf: None,
-            context: None,
-        });
+impl Symbolizer {
+    /// Names a function from the symbol table alone, which takes next to no time or memory.
+    pub fn name(&mut self, object: &Object, address: u64) -> Description {
+        let info = match self.objects.get(&object.id) {
+            Some(known) => &known.source.info,
+            None => self
+                .tables
+                .entry(object.id)
+                .or_insert_with(|| DebugInfo::load(object)),
+        };
+        let function_start = info.function_at(address).map(|function| function.start);
+        let symbol = function_start.and_then(|start| info.symbol_starting_at(start));
         Description {
-            function_start: source
-                .info
-                .function_at(address)
-                .map(|function| function.start),
-            frames: source.frames(address),
-            declared_lines: Vec::new(),
-            loops: Vec::new(),
+            function_start,
+            frames: vec![SourceFrame {
+                function: symbol.map(names::display),
+                ..SourceFrame::default()
+            }],
+            ..Description::default()
         }
     }
-}
 
-impl Symbolizer {
     pub fn describe(&mut self, object: &Object, address: u64) -> Description {
         let Known {
             source,
             flows,
             loops,
         } = self.objects.entry(object.id).or_insert_with(|| Known {
-            source: Source::new(object, DebugInfo::load(object)),
+            source: Source::new(
+                object,
+                self.tables
+                    .remove(&object.id)
+                    .unwrap_or_else(|| DebugInfo::load(object)),
+            ),
             flows: FxHashMap::default(),
             loops: FxHashMap::default(),
         });

@@ -147,7 +147,20 @@ impl Image {
         })
     }
 
-    /// The function or variable that holds `address`. This reads every symbol.
+    /// The names of what starts at `address`. This passes every symbol.
+    pub fn names_at(&self, address: u64) -> impl Iterator<Item = &str> {
+        self.symbol_tables().into_iter().flat_map(move |table| {
+            let starts = move |symbol: &&elf::Sym64<LE>| {
+                definition(symbol).is_some_and(|it| it.address == address && it.size > 0)
+            };
+            table
+                .iter()
+                .filter(starts)
+                .filter_map(move |symbol| name_of(&table, symbol))
+        })
+    }
+
+    /// The function or variable that holds `address`. This passes every symbol too.
     pub fn symbol_around(&self, address: u64) -> Option<&str> {
         let holds = |symbol: &&elf::Sym64<LE>| {
             symbol.st_type() != elf::STT_TLS

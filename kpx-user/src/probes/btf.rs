@@ -81,6 +81,17 @@ impl<'a> Btf<'a> {
         Some(self.structure(structure)?.size_or_type)
     }
 
+    /// The id under which a program attaches to a tracepoint with typed arguments.
+    pub fn tracepoint(&self, name: &str) -> Option<u32> {
+        let name = format!("btf_trace_{name}");
+        let is_it = |found: Type| found.kind == TYPEDEF && self.is_named(found.name, &name);
+        let index = self
+            .starts
+            .iter()
+            .position(|&start| self.at(start as usize).is_some_and(is_it))?;
+        Some(index as u32 + 1)
+    }
+
     /// `path` may lead into nested structures, as in `thread.fsbase`.
     pub fn offset_of(&self, structure: &str, path: &str) -> Option<u32> {
         let step = |(offset, outer): (u32, Type), name| {

@@ -48,7 +48,7 @@ const UNWIND_NS: u64 = 5_000;
 const IDLE_COLLECTOR: f64 = 0.000_5;
 /// The wake-ups in which a thread spends an allowance, if a probe costs as it typically does.
 const WAKES_PER_ALLOWANCE: f64 = 8.0;
-const TYPICAL_PROBE_NS: f64 = 2_500.0;
+const TYPICAL_PROBE_NS: f64 = 3_500.0;
 const FEWEST_PROBES_PER_WAKE: u32 = 32;
 
 /// After how many probes a thread has to wake the tracer.
@@ -131,6 +131,8 @@ pub struct Governor {
     background: f64,
     /// The delay of all earlier periods.
     earlier_ns: u64,
+    /// What they overspent.
+    debt_ns: f64,
     /// Times and the whole delay up to them, from just over two seconds ago.
     history: VecDeque<(u64, u64)>,
 }
@@ -146,6 +148,7 @@ impl Governor {
             function_ns: vec![0; kpx_common::capture::MAX_FUNCTIONS],
             background: sampling,
             earlier_ns: 0,
+            debt_ns: 0.0,
             history: VecDeque::from([(now_ns, 0)]),
         }
     }
@@ -163,7 +166,11 @@ impl Governor {
             }
             self.period = now_ns / PERIOD_NS;
             self.earlier_ns += spending.delay_ns;
-            self.shedding.shut &= recent_ns >= self.allowance_ns * (SLIDING - LEAST_WINDOW);
+            // Opening and closing a window has a price of its own, which a small budget cannot pay each second.
+            self.debt_ns = (self.debt_ns + spending.delay_ns as f64 - self.allowance_ns)
+                .clamp(0.0, self.allowance_ns);
+            self.shedding.shut &= self.debt_ns > self.allowance_ns * LEAST_WINDOW
+                || recent_ns >= self.allowance_ns * SLIDING;
             self.decide(now_ns, 0);
             return Verdict::NewPeriod;
         }
@@ -171,7 +178,7 @@ impl Governor {
         let limit = if self.shedding.shut {
             self.allowance_ns * OVERRUN
         } else {
-            (self.allowance_ns - self.background * (PERIOD_NS - into_period) as f64)
+            (self.allowance_ns - self.debt_ns - self.background * (PERIOD_NS - into_period) as f64)
                 .max(self.allowance_ns * LEAST_WINDOW)
         };
         let is_crowded = !self.shedding.shut && recent_ns >= self.allowance_ns * SLIDING;

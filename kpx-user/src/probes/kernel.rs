@@ -53,7 +53,8 @@ pub fn pid_namespace() -> Result<u32> {
     })
 }
 
-pub fn offsets(without: &[Feature]) -> Result<KernelOffsets> {
+/// The offsets, and the ids of these tracepoints.
+pub fn read_btf(tracepoints: &[&str], without: &[Feature]) -> Result<(KernelOffsets, Vec<u32>)> {
     let missing = || {
         format!(
             "the kernel has no usable BTF in {BTF_PATH}; boot one built with CONFIG_DEBUG_INFO_BTF"
@@ -62,6 +63,18 @@ pub fn offsets(without: &[Feature]) -> Result<KernelOffsets> {
     ensure!(!without.contains(&Feature::Btf), missing());
     let bytes = std::fs::read(BTF_PATH).with_context(missing)?;
     let types = Btf::parse(&bytes).with_context(missing)?;
+    let id = |name: &&str| {
+        types.tracepoint(name).with_context(|| {
+            format!("this kernel has no tracepoint {name}; kpx needs Linux 6.10 or later")
+        })
+    };
+    Ok((
+        offsets(&types)?,
+        tracepoints.iter().map(id).collect::<Result<_>>()?,
+    ))
+}
+
+fn offsets(types: &Btf) -> Result<KernelOffsets> {
     let field = |structure: &str, path: &str| {
         types.offset_of(structure, path).with_context(|| {
             format!("this kernel's {structure} has no field {path}; please report its version")
@@ -86,7 +99,7 @@ pub fn offsets(without: &[Feature]) -> Result<KernelOffsets> {
         mm_start_stack: field("mm_struct", "start_stack")?,
         pid_level: field("pid", "level")?,
         pid_numbers: field("pid", "numbers")?,
-        upid_size: types.size_of("upid").with_context(missing)?,
+        upid_size: types.size_of("upid").context("this kernel has no upid")?,
         upid_namespace: field("upid", "ns")?,
         namespace_inode: field("pid_namespace", "ns.inum")?,
         task_usage: USAGE_FIELDS.map(|path| task(path).unwrap_or(0)),

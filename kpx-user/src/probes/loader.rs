@@ -1,18 +1,19 @@
 //! Puts the probes into the kernel, and gives access to their maps. Nothing is pinned, so the
 //! kernel removes it all when the tracer ends, however that happens.
 
+use std::os::fd::OwnedFd;
+
 use anyhow::{Context, Result};
 use aya::maps::{Array, ArrayOfMaps, HashMap, Map, MapData, RingBuf};
+use aya::programs::PerfEvent;
 use aya::programs::perf_event::{
     PerfEventConfig, PerfEventLinkId, PerfEventScope, SamplePolicy, SoftwareEvent,
 };
-use aya::programs::raw_trace_point::RawTracePointLinkId;
-use aya::programs::{PerfEvent, RawTracePoint};
 use aya::{Ebpf, EbpfLoader};
 use aya_obj::generated::bpf_map_type;
 use kpx_common::capture::Capture;
 use kpx_common::network::Connection;
-use kpx_common::settings::{MAX_RINGS, ProcessSettings, RING_BYTES, Settings};
+use kpx_common::settings::{HINTS, MAX_RINGS, ProcessSettings, RING_BYTES, Settings};
 
 use super::governor::{self, Shedding};
 use super::kernel::{self, Feature};
@@ -65,25 +66,31 @@ pub struct Probes {
     lost: HashMap<MapData, u32, u64>,
     connections: HashMap<MapData, u64, Plain<Connection>>,
     timers: Vec<PerfEventLinkId>,
-    /// In the order of `TRACEPOINTS`.
-    tracepoints: [Option<RawTracePointLinkId>; TRACEPOINTS.len()],
+    /// In the order of `TRACEPOINTS`, with their links.
+    tracepoints: Vec<(Program, Option<OwnedFd>)>,
+    hints: Array<MapData, u8>,
 }
 
 impl Probes {
     pub fn load(budget: Option<f64>, without: &[Feature]) -> Result<(Self, Vec<Ring>)> {
         let cpus = online_cpus()?.len();
+        let (kernel, ids) = kernel::read_btf(&TRACEPOINTS.map(|it| it.1), without)?;
         let settings = Settings {
-            kernel: kernel::offsets(without)?,
+            kernel,
             pid_namespace: kernel::pid_namespace()?,
             tracer_pid: std::process::id(),
             rings: cpus.div_ceil(CPUS_PER_RING).clamp(2, MAX_RINGS) as u32,
             wake_every: governor::wake_every(budget),
             wait_stack_period_ns: governor::wait_stack_period_ns(budget, cpus),
         };
-        Self::load_with(settings, without).context(TOO_OLD)
+        Self::load_with(settings, &ids, without).context(TOO_OLD)
     }
 
-    fn load_with(settings: Settings, without: &[Feature]) -> Result<(Self, Vec<Ring>)> {
+    fn load_with(
+        settings: Settings,
+        tracepoint_ids: &[u32],
+        without: &[Feature],
+    ) -> Result<(Self, Vec<Ring>)> {
         let mut ebpf = EbpfLoader::new()
             .btf(None)
             .override_global("SETTINGS", &Plain(settings), true)
@@ -102,9 +109,15 @@ impl Probes {
         for function in FunctionId::of_mpi() {
             captures.set(function.0.into(), Plain(function.capture()), 0)?;
         }
-        for (name, ..) in TRACEPOINTS {
-            tracepoint_program(&mut ebpf, name)?.load()?;
-        }
+        let tracepoints = TRACEPOINTS
+            .iter()
+            .zip(tracepoint_ids)
+            .map(|((name, ..), &id)| Ok((programs.load(name, AttachType::Tracepoint(id))?, None)))
+            .collect::<Result<_>>()?;
+        let hints = ebpf
+            .take_map("WATCH_HINTS")
+            .context("no WATCH_HINTS")?
+            .try_into()?;
         timer_program(&mut ebpf)?.load()?;
         let processes = ebpf
             .take_map("PROCESSES")
@@ -124,7 +137,8 @@ impl Probes {
             lost,
             connections,
             timers: Vec::new(),
-            tracepoints: Default::default(),
+            tracepoints,
+            hints,
         };
         probes.place_tracepoints(&Shedding::default())?;
         Ok((probes, rings))
@@ -132,13 +146,11 @@ impl Probes {
 
     /// Attaches the tracepoints that are not shed, and detaches the others.
     pub fn place_tracepoints(&mut self, shedding: &Shedding) -> Result<()> {
-        for ((name, tracepoint, family), link) in TRACEPOINTS.iter().zip(&mut self.tracepoints) {
-            let program = tracepoint_program(&mut self.ebpf, name)?;
-            let is_shed = family.is_some_and(|family| shedding.is_shed(family));
-            if let Some(link) = link.take_if(|_| is_shed) {
-                program.detach(link)?;
-            } else if !is_shed && link.is_none() {
-                *link = Some(program.attach(tracepoint)?);
+        for ((.., family), (program, link)) in TRACEPOINTS.iter().zip(&mut self.tracepoints) {
+            if family.is_some_and(|family| shedding.is_shed(family)) {
+                *link = None;
+            } else if link.is_none() {
+                *link = Some(program.link_tracepoint()?);
             }
         }
         Ok(())
@@ -154,6 +166,7 @@ impl Probes {
 
     /// Starts watching a process, and through it the children that it has from now on.
     pub fn watch(&mut self, pid: u32) -> Result<()> {
+        self.hints.set(pid % HINTS, 1, 0)?;
         let settings = Plain(bytemuck::Zeroable::zeroed());
         self.processes
             .insert(pid, settings, 0)
@@ -219,10 +232,6 @@ pub fn online_cpus() -> Result<Vec<u32>> {
     aya::util::online_cpus().map_err(|(path, error)| {
         anyhow::Error::new(error).context(format!("cannot read {path}; mount /sys"))
     })
-}
-
-fn tracepoint_program<'a>(ebpf: &'a mut Ebpf, name: &'static str) -> Result<&'a mut RawTracePoint> {
-    Ok(ebpf.program_mut(name).context(name)?.try_into()?)
 }
 
 fn timer_program(ebpf: &mut Ebpf) -> Result<&mut PerfEvent> {

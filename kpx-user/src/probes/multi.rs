@@ -1,5 +1,5 @@
-//! `uprobe_multi` and session links, which aya 0.14 lacks. aya makes the maps; this file loads the
-//! uprobe programs against them. It can go once aya 0.15 can be used.
+//! `uprobe_multi` and session links, which aya 0.14 lacks, and typed tracepoints, for which it would
+//! parse all the kernel's BTF. aya makes the maps; this file loads those programs against them.
 
 use std::collections::HashSet;
 use std::ffi::{CStr, CString};
@@ -16,13 +16,25 @@ use aya_obj::generated::{
 use kpx_common::capture::Cookie;
 
 const VERIFIER_LOG_BYTES: usize = 1 << 20;
+/// Since Linux 6.13.
+const BPF_TRACE_UPROBE_SESSION: u32 = 57;
 
 #[derive(Clone, Copy)]
-#[repr(u32)]
 pub enum AttachType {
-    Multi = bpf_attach_type::BPF_TRACE_UPROBE_MULTI as u32,
-    /// `BPF_TRACE_UPROBE_SESSION`, since Linux 6.13.
-    Session = 57,
+    Multi,
+    Session,
+    /// With the tracepoint's id in the kernel's BTF.
+    Tracepoint(u32),
+}
+
+impl AttachType {
+    fn number(self) -> u32 {
+        match self {
+            Self::Multi => bpf_attach_type::BPF_TRACE_UPROBE_MULTI as u32,
+            Self::Session => BPF_TRACE_UPROBE_SESSION,
+            Self::Tracepoint(_) => bpf_attach_type::BPF_TRACE_RAW_TP as u32,
+        }
+    }
 }
 
 /// The probes' object, relocated against maps that are already there.
@@ -77,8 +89,11 @@ impl Programs {
             let mut attributes = zeroed();
             // SAFETY: every bit pattern is valid in each of the union's members.
             let load = unsafe { &mut attributes.__bindgen_anon_3 };
-            load.prog_type = bpf_prog_type::BPF_PROG_TYPE_KPROBE as u32;
-            load.expected_attach_type = attach_type as u32;
+            (load.prog_type, load.attach_btf_id) = match attach_type {
+                AttachType::Tracepoint(id) => (bpf_prog_type::BPF_PROG_TYPE_TRACING as u32, id),
+                _ => (bpf_prog_type::BPF_PROG_TYPE_KPROBE as u32, 0),
+            };
+            load.expected_attach_type = attach_type.number();
             load.insns = function.instructions.as_ptr() as u64;
             load.insn_cnt = function.instructions.len() as u32;
             load.license = program.license.as_ptr() as u64;
@@ -127,6 +142,14 @@ pub struct Program {
 pub type Probe = (u64, Cookie);
 
 impl Program {
+    /// Attaches to its tracepoint, until the result is closed.
+    pub fn link_tracepoint(&self) -> io::Result<OwnedFd> {
+        let mut attributes = zeroed();
+        attributes.raw_tracepoint.prog_fd = self.fd.as_raw_fd() as u32;
+        // SAFETY: the attributes hold no address.
+        unsafe { bpf(bpf_cmd::BPF_RAW_TRACEPOINT_OPEN, &mut attributes) }
+    }
+
     /// Probes `file` in one process, or in all. Closing the result removes the probes.
     pub fn link(
         &self,
@@ -142,7 +165,7 @@ impl Program {
             .unzip();
         let mut attributes = zeroed();
         attributes.link_create.__bindgen_anon_1.prog_fd = self.fd.as_raw_fd() as u32;
-        attributes.link_create.attach_type = self.attach_type as u32;
+        attributes.link_create.attach_type = self.attach_type.number();
         // SAFETY: every bit pattern is valid in each of the union's members.
         let link = unsafe { &mut attributes.link_create.__bindgen_anon_3.uprobe_multi };
         link.path = path.as_ptr() as u64;

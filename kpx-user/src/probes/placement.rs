@@ -122,6 +122,11 @@ fn prologue(image: &Image, function: u64) -> (Vec<Spot>, Option<u64>) {
     (spots, None)
 }
 
+pub fn is_emulated_at(image: &Image, address: u64) -> bool {
+    let mut instructions = image.instructions(address..u64::MAX);
+    image.is_x86_64() && instructions.next().is_some_and(|it| is_emulated(&it))
+}
+
 fn is_emulated(instruction: &Instruction) -> bool {
     // The kernel knows a push only in its shortest encoding.
     let shortest_push = 1 + usize::from(instruction.op0_register() >= Register::R8);

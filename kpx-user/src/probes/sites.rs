@@ -55,10 +55,7 @@ impl CounterSite {
     }
 
     pub(super) fn cost(&self, costs: &Costs) -> CallCost {
-        let is_emulated = |&address: &u64| {
-            let spot = placement::entry(&self.object.image, address).returning;
-            spot.emulated && spot.address == address
-        };
+        let is_emulated = |&address: &u64| placement::is_emulated_at(&self.object.image, address);
         // Of a runtime's many forks, programs all but only use the plainest, which is emulated.
         let is_cheap = if self.function.is_fork() {
             self.addresses.iter().any(is_emulated)

@@ -112,6 +112,23 @@ fn an_output_file_that_exists_needs_force() {
 }
 
 #[test]
+fn a_forced_file_survives_a_trace_that_fails_to_start() {
+    let stage = Stage::default();
+    stage.write("old.kpx", "precious");
+    let outcome =
+        stage.run(kpx_trace().args(["--force", "-o", "old.kpx", "--", "no-such-command"]));
+    assert_mentions(sole_error(&outcome), &["no-such-command"]);
+    assert_eq!(stage.read("old.kpx"), "precious");
+}
+
+#[test]
+fn the_standard_streams_serve_as_output_files() {
+    let words = ["-o", "/dev/null", "--report", "/dev/stderr", "--", "true"];
+    let outcome = Stage::default().run(kpx_trace().args(words)).success();
+    assert_mentions(&outcome.stderr, &["Parallel efficiency"]);
+}
+
+#[test]
 fn an_output_folder_that_does_not_exist() {
     let stage = Stage::default();
     let outcome = stage.run(kpx_trace().args(["-o", "nowhere/run.kpx", "--", "touch", "ran"]));

@@ -153,3 +153,17 @@ fn with_probes_shed_the_share_of_mpi_is_within_three_points() {
         report.assert_parts_add_up();
     }
 }
+
+#[test]
+fn a_long_call_keeps_its_exit_when_a_neighbour_is_shed() {
+    let mut job = start(&Mpi::mpich(), "flood_and_wait.c", 2);
+    let report = job.trace(&[]);
+    assert_eq!(report.call(0, "MPI_Send")["exact"], false);
+    report.assert_exact_count(1, "MPI_Recv", 1.0);
+    assert_near(
+        "the receive's time",
+        report.call(1, "MPI_Recv")["time_s"].number(),
+        job.stage.notes(1)["receive_s"],
+        0.05,
+    );
+}

@@ -142,3 +142,11 @@ fn a_line_without_code_says_so() {
         &["counted.c", "9999"],
     );
 }
+
+#[test]
+fn a_glob_that_matches_too_much_is_refused() {
+    assert_mentions(
+        refusal(&mut counted(1), "*").error_line(1),
+        &["at most 1000"],
+    );
+}

@@ -149,3 +149,15 @@ fn the_job_outlives_a_killed_tracer() {
         tracer.process.stdout().matches("is done").count() == 2
     });
 }
+
+#[test]
+fn a_command_that_outlives_its_trace_still_gets_signals() {
+    let stage = Stage::default();
+    let mut tracer = stage.spawn(kpx_trace().args(["-d", "100ms", "--", "sleep", "1000"]));
+    tracer.wait_until("the report", |it| it.stdout().contains("About this trace"));
+    signal(tracer.pid(), Signal::SIGTERM);
+    assert_eq!(
+        tracer.wait().status.code(),
+        Some(128 + Signal::SIGTERM as i32)
+    );
+}

@@ -31,6 +31,12 @@ impl Collector {
         let Some(governor) = &mut self.governor else {
             return;
         };
+        // Reading an object's symbols is start-up work. It runs idle, within the budget's reserve.
+        let naming_ns = self.tools.places.naming_ns();
+        let named_ns = naming_ns.saturating_sub(std::mem::replace(&mut self.naming_ns, naming_ns));
+        if governor.shedding.hot.is_empty() {
+            self.setup_ns += named_ns;
+        }
         let blind_ns = match self.blind.since_ns {
             Some(_) => self
                 .blind

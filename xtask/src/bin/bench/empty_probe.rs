@@ -14,7 +14,9 @@ use object::{Object, ObjectSection, ObjectSymbol};
 // From linux/bpf.h.
 const PROG_LOAD: u32 = 5;
 const LINK_CREATE: u32 = 28;
+const RAW_TRACEPOINT_OPEN: u32 = 17;
 const PROG_TYPE_KPROBE: u32 = 2;
+const PROG_TYPE_RAW_TRACEPOINT: u32 = 17;
 const TRACE_UPROBE_MULTI: u32 = 48;
 const TRACE_UPROBE_SESSION: u32 = 57;
 const F_UPROBE_MULTI_RETURN: u32 = 1;
@@ -62,17 +64,7 @@ pub fn attach(library: &Path, function: &str, pids: &[i32], links: Links) -> Vec
         Links::EntryAndReturn => (TRACE_UPROBE_MULTI, &[0, F_UPROBE_MULTI_RETURN]),
         Links::Session => (TRACE_UPROBE_SESSION, &[0]),
     };
-    let instructions = RETURN_ZERO;
-    let load = ProgramLoad {
-        program_type: PROG_TYPE_KPROBE,
-        instruction_count: instructions.len() as u32,
-        instructions: instructions.as_ptr() as u64,
-        license: c"Dual MIT/GPL".as_ptr() as u64,
-        expected_attach_type: attach_type,
-        ..ProgramLoad::default()
-    };
-    let program = bpf(PROG_LOAD, &load).expect("load the empty program");
-
+    let program = empty_program(PROG_TYPE_KPROBE, attach_type);
     let offset = file_offset(library, function);
     let path = CString::new(library.as_os_str().as_bytes()).expect("a path has no NUL");
     let link = |pid, probe_flags| {
@@ -92,13 +84,33 @@ pub fn attach(library: &Path, function: &str, pids: &[i32], links: Links) -> Vec
     pids.iter().flat_map(links_of).collect()
 }
 
+pub fn attach_to_tracepoint(name: &str) -> OwnedFd {
+    let program = empty_program(PROG_TYPE_RAW_TRACEPOINT, 0);
+    let name = CString::new(name).expect("a name has no NUL");
+    let open = [name.as_ptr() as u64, program.as_raw_fd() as u64];
+    bpf(RAW_TRACEPOINT_OPEN, &open).expect("attach the empty program")
+}
+
+fn empty_program(program_type: u32, expected_attach_type: u32) -> OwnedFd {
+    let instructions = RETURN_ZERO;
+    let load = ProgramLoad {
+        program_type,
+        instruction_count: instructions.len() as u32,
+        instructions: instructions.as_ptr() as u64,
+        license: c"Dual MIT/GPL".as_ptr() as u64,
+        expected_attach_type,
+        ..ProgramLoad::default()
+    };
+    bpf(PROG_LOAD, &load).expect("load the empty program")
+}
+
 fn bpf<T>(command: u32, attributes: &T) -> io::Result<OwnedFd> {
-    // SAFETY: both commands only read the attributes and what they point to, and check the addresses.
+    // SAFETY: these commands only read the attributes and what they point to, and check the addresses.
     let result = unsafe { libc::syscall(libc::SYS_bpf, command, attributes, size_of::<T>()) };
     if result < 0 {
         return Err(io::Error::last_os_error());
     }
-    // SAFETY: both commands return a new descriptor, which nothing else owns.
+    // SAFETY: these commands return a new descriptor, which nothing else owns.
     Ok(unsafe { OwnedFd::from_raw_fd(result as i32) })
 }
 

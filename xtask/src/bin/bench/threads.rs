@@ -4,12 +4,13 @@ use std::process::Command;
 
 use kpx_tests::{Job, Json, Tracer};
 
+use crate::empty_probe;
 use crate::footprint::Ending;
 use crate::job::{Metered, Workload};
 use crate::pause;
 use crate::table::{MIB, Target, Unit, median, row};
 
-const READINGS: usize = 25;
+const READINGS: usize = 15;
 
 pub fn outsider(rounds: usize) {
     let job = Workload::Threads("rally").start(None);
@@ -21,7 +22,15 @@ pub fn outsider(rounds: usize) {
         tracer.interrupt();
         (before, during - before.midpoint(switch_seconds(&job)))
     };
-    let (untraced, added): (Vec<_>, Vec<_>) = (0..3 * rounds).map(round).unzip();
+    let (untraced, added): (Vec<_>, Vec<_>) = (0..10 * rounds).map(round).unzip();
+    let empty = |_| {
+        let before = switch_seconds(&job);
+        let links = ["sched_switch", "sched_waking"].map(empty_probe::attach_to_tracepoint);
+        let during = switch_seconds(&job);
+        drop(links);
+        during - before.midpoint(switch_seconds(&job))
+    };
+    let floor: Vec<_> = (0..10 * rounds).map(empty).collect();
     row(
         "A wake-up and a switch",
         Unit::Nanoseconds,
@@ -34,10 +43,41 @@ pub fn outsider(rounds: usize) {
         &added,
         Target::AtMost(100e-9),
     );
+    row(
+        "Added by empty programs on the same tracepoints",
+        Unit::Nanoseconds,
+        &floor,
+        Target::None,
+    );
+
+    // This is what the governor goes by.
+    let own = |_| {
+        let before = switch_seconds(&job);
+        let mut tracer = job.attach(&["--exact"]);
+        let during = switch_seconds(&job);
+        let report = tracer.interrupt();
+        let switches = report.rank(0)["scheduler"]["switches"].number();
+        let charged =
+            report["overhead"]["scheduler"].number() * report.elapsed() / (switches / 2.0);
+        (during - before.midpoint(switch_seconds(&job)), charged)
+    };
+    let (added, charged): (Vec<_>, Vec<_>) = (0..3 * rounds).map(own).unzip();
+    row(
+        "Added in the traced process itself, with `--exact`",
+        Unit::Nanoseconds,
+        &added,
+        Target::None,
+    );
+    row(
+        "↳ as kpx reports it",
+        Unit::Nanoseconds,
+        &charged,
+        Target::None,
+    );
 }
 
 fn switch_seconds(job: &Job) -> f64 {
-    let read = |_| 0.5 / job.speed_over(0.01).by_wall_clock;
+    let read = |_| 0.5 / job.speed_over(0.005).by_wall_clock;
     median(&(0..READINGS).map(read).collect::<Vec<_>>())
 }
 
