@@ -1,4 +1,4 @@
-//! Streams the summary records out of a recording, as far as its chunks are whole.
+//! Streams the records out of a recording, as far as its chunks are whole.
 
 use std::io::Read;
 
@@ -7,7 +7,7 @@ use mcap::records::Record as McapRecord;
 use mcap::sans_io::{LinearReadEvent, LinearReader, LinearReaderOptions};
 use prost::Message;
 
-use super::{Content, FORMAT, PROFILE, Record, SUMMARY_CHANNEL};
+use super::{Content, EVENT_CHANNEL, FORMAT, PROFILE, Record, SUMMARY_CHANNEL};
 
 /// Far above any chunk that kpx writes.
 const MAX_CHUNK_BYTES: usize = 256 << 20;
@@ -37,7 +37,9 @@ pub fn read(mut source: impl Read, mut take: impl FnMut(Content)) -> Result<bool
                 ensure!(header.profile == PROFILE, FOREIGN);
                 is_kpx = true;
             }
-            Ok(McapRecord::Message { header, data }) if header.channel_id == SUMMARY_CHANNEL => {
+            Ok(McapRecord::Message { header, data })
+                if [SUMMARY_CHANNEL, EVENT_CHANNEL].contains(&header.channel_id) =>
+            {
                 let Ok(record) = Record::decode(&*data) else {
                     break false;
                 };

@@ -1,17 +1,16 @@
 //! Books one process's finished calls: their bytes, requests and communicators.
 
 use kpx_common::events::Enter;
-use kpx_common::handles::Shape;
-use rustc_hash::FxHashMap;
 
+use super::communicators::Communicators;
 use super::invocation::Invocation;
 use super::log::{CallLog, Envelope, Row};
 use super::requests::{Pending, Receive, Requests};
 use super::totals::{SiteIndex, Sites};
 use super::volume::{self, Volume};
-use crate::recording::{Communicator, Outcome, RequestChange, SiteInterval, UNKNOWN_PEER};
+use crate::collect::stacks::Code;
+use crate::recording::{ANY, Outcome, RequestChange, SiteInterval, UNKNOWN_PEER, Underway};
 use crate::runtimes::abi::Status;
-use crate::runtimes::accessors::Neighbours;
 use crate::runtimes::calls::{Argument, CallId, Mode, Operation, Pattern};
 
 /// The values that predefined handles have in the process.
@@ -32,22 +31,12 @@ pub struct OpenCall {
     booked_ns: u64,
 }
 
-struct KnownCommunicator {
-    id: u32,
-    /// `None` until a call has used it.
-    shape: Option<[i32; 3]>,
-    neighbours: Option<Neighbours>,
-}
-
 #[derive(Default)]
 pub struct CallBook {
     pub constants: Constants,
     sites: Sites,
     requests: Requests,
-    communicators: FxHashMap<u64, KnownCommunicator>,
-    last_communicator: u32,
-    /// Records that are yet to be written; their `process` is not filled in.
-    pub new_communicators: Vec<Communicator>,
+    pub communicators: Communicators,
 }
 
 impl CallBook {
@@ -56,6 +45,13 @@ impl CallBook {
         let site = is_reported.then(|| self.sites.index(id, location));
         if let Some(site) = site {
             self.sites.at(site).totals.count += 1;
+        }
+        match id.call().operation {
+            Operation::FreeCommunicator => self
+                .communicators
+                .doubt(enter.handle_in, enter.header.time_ns),
+            Operation::Finalize => self.communicators.doubt_all(enter.header.time_ns),
+            _ => {}
         }
         OpenCall {
             enter,
@@ -74,14 +70,21 @@ impl CallBook {
         open.booked_ns = so_far_ns;
     }
 
-    /// `read_neighbours` looks into a communicator, given its handle.
-    pub fn finish(
-        &mut self,
-        open: &OpenCall,
-        call: &Invocation,
-        log: &mut CallLog,
-        read_neighbours: impl FnOnce(u64) -> Option<Neighbours>,
-    ) {
+    pub fn underway(&self, open: &OpenCall) -> Underway {
+        let argument = |argument| {
+            let position = open.id.call().position(argument)?;
+            open.enter.arguments.get(position).copied()
+        };
+        Underway {
+            call: open.id.number(),
+            start_ns: open.enter.header.time_ns,
+            communicator: argument(Argument::Comm)
+                .map_or(0, |handle| self.communicators.id_of(handle)),
+            receive_tag: argument(Argument::RecvTag).map_or(ANY, |tag| ANY.max(tag as i32)),
+        }
+    }
+
+    pub fn finish(&mut self, open: &OpenCall, call: &Invocation, log: &mut CallLog, code: &Code) {
         let outcome = match call.exit {
             None => Outcome::Unfinished,
             Some(exit) if exit.result != 0 => Outcome::Failed,
@@ -101,7 +104,12 @@ impl CallBook {
             start_ns,
             end_ns: call.exit.map_or(start_ns, |exit| exit.header.time_ns),
             outcome,
-            communicator: handle.map_or(0, |handle| self.communicator(handle, call.enter.shape)),
+            communicator: handle.map_or(0, |handle| {
+                let peers = [call.peer(Argument::Dest), call.peer(Argument::Source)];
+                let world = self.constants.comm_world;
+                self.communicators
+                    .used(handle, call.enter.shape, peers, world, code)
+            }),
             send: Envelope {
                 peer: call.peer(destination),
                 tag: call.tag(Argument::SendTag),
@@ -120,7 +128,7 @@ impl CallBook {
                 _ => self.sites.at(site).add_duration(open.booked_ns),
             }
             if matches!(outcome, Outcome::Done | Outcome::Unfinished) {
-                let volume = volume::of(call, || self.neighbours(handle?, read_neighbours));
+                let volume = volume::of(call, || self.communicators.neighbours(handle?, code));
                 self.apply(site, call, volume, &mut row, log);
             }
         }
@@ -167,13 +175,11 @@ impl CallBook {
                 Envelope::UNKNOWN,
             ),
             Operation::MakeCommunicator => {
-                row.new_communicator = made.map_or(0, |handle| self.introduce(handle))
+                row.new_communicator =
+                    made.map_or(0, |handle| self.communicators.made(handle, call, row))
             }
             Operation::FreeCommunicator => {
-                row.communicator = self
-                    .communicators
-                    .remove(&call.enter.handle_in)
-                    .map_or(0, |known| known.id)
+                row.communicator = self.communicators.freed(call.enter.handle_in)
             }
             _ => {}
         }
@@ -340,66 +346,15 @@ impl CallBook {
         for receive in std::mem::take(&mut self.requests.abandoned) {
             self.book_arrival(receive, None);
         }
+        self.communicators.renew_allowance();
         self.sites.take()
-    }
-
-    fn introduce(&mut self, handle: u64) -> u32 {
-        self.last_communicator += 1;
-        self.communicators.insert(
-            handle,
-            KnownCommunicator {
-                id: self.last_communicator,
-                shape: None,
-                neighbours: None,
-            },
-        );
-        self.last_communicator
-    }
-
-    fn communicator(&mut self, handle: u64, shape: Shape) -> u32 {
-        let values = [shape.rank, shape.size, shape.remote_size];
-        let id = match self.communicators.get(&handle) {
-            Some(known) if known.shape == Some(values) => return known.id,
-            Some(known) if known.shape.is_none() => known.id,
-            _ => self.introduce(handle),
-        };
-        self.communicators.insert(
-            handle,
-            KnownCommunicator {
-                id,
-                shape: Some(values),
-                neighbours: None,
-            },
-        );
-        let [rank, size, remote_size] = values.map(|value| value.try_into().ok());
-        let world = Some(handle) == self.constants.comm_world;
-        self.new_communicators.push(Communicator {
-            process: 0,
-            id,
-            handle,
-            rank,
-            size,
-            remote_size,
-            world,
-        });
-        id
-    }
-
-    fn neighbours(
-        &mut self,
-        handle: u64,
-        read: impl FnOnce(u64) -> Option<Neighbours>,
-    ) -> Option<Neighbours> {
-        let known = self.communicators.get_mut(&handle)?;
-        known.neighbours = known.neighbours.or_else(|| read(handle));
-        known.neighbours
     }
 }
 
 fn envelope(call: &Invocation, status: Status) -> Envelope {
     Envelope {
         peer: call.translate_peer(status.source),
-        tag: status.tag.max(crate::recording::ANY),
+        tag: status.tag.max(ANY),
         bytes: Some(status.bytes),
     }
 }

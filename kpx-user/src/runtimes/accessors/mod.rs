@@ -4,6 +4,7 @@
 //! but `MPI_Comm_rank` has to know where the rank is.
 
 mod call;
+mod context;
 pub mod machine;
 mod offsets;
 mod queries;
@@ -11,8 +12,9 @@ mod queries;
 mod tests;
 pub mod value;
 
+pub use context::context;
 pub use offsets::layout;
-pub use queries::{Neighbours, allows_threads, members, neighbours};
+pub use queries::{Group, Neighbours, allows_threads, members, neighbours, world_ranks};
 
 /// What an ABI's handles are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -93,6 +93,27 @@ pub fn members(
     if size > MOST_MEMBERS {
         return None;
     }
+    let ranks: Vec<u32> = (0..size).collect();
+    world_ranks(image, bias, [comm, world], Group::Local, &ranks, read)
+}
+
+/// One side of a communicator. Only an intercommunicator has a remote one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Group {
+    Local,
+    Remote,
+}
+
+/// The ranks in `world` of some `ranks` of one of `comm`'s groups; `None` if any has none.
+pub fn world_ranks(
+    image: &Image,
+    bias: u64,
+    [comm, world]: [u64; 2],
+    side: Group,
+    ranks: &[u32],
+    read: &impl Fn(u64) -> Option<u64>,
+) -> Option<Vec<u32>> {
+    let size = u32::try_from(ranks.len()).ok()?;
     let memory = memory(read);
     let library = Library {
         image,
@@ -100,11 +121,14 @@ pub fn members(
         memory: &memory,
         explore: false,
     };
-    let group_of = |earlier, comm| {
+    let group_of = |earlier, comm, side| {
         let output = Returned::output(0);
         let returned = library.call_after(
             earlier,
-            "PMPI_Comm_group",
+            match side {
+                Group::Local => "PMPI_Comm_group",
+                Group::Remote => "PMPI_Comm_remote_group",
+            },
             &[Value::Known(comm), output.clone()],
             Some,
         )?;
@@ -113,12 +137,12 @@ pub fn members(
             .find_map(|bytes| returned.read(output.clone(), bytes).known())?;
         Some((returned, Value::Known(group)))
     };
-    let (returned, group) = group_of(None, comm)?;
-    let (mut returned, everyone) = group_of(Some(returned), world)?;
+    let (returned, group) = group_of(None, comm, side)?;
+    let (mut returned, everyone) = group_of(Some(returned), world, Group::Local)?;
     let element =
         |array, index: u32| Returned::output(array).with(Operator::Add, 4 * u64::from(index));
-    for rank in 0..size {
-        returned.write(&element(1, rank), 4, Value::Known(rank.into()));
+    for (index, &rank) in (0..).zip(ranks) {
+        returned.write(&element(1, index), 4, Value::Known(rank.into()));
     }
     let arguments = [
         group,

@@ -1,0 +1,146 @@
+//! Reads one thread's `Calls` records row by row.
+
+use std::collections::VecDeque;
+
+use crate::recording::{Calls, Outcome, RequestChange};
+
+/// No time of a recording is taken to be later, so that sums of two cannot overflow.
+pub const LATEST_NS: u64 = 1 << 62;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Envelope {
+    pub peer: i32,
+    pub tag: i32,
+    /// Negative if unknown.
+    pub bytes: i64,
+}
+
+#[derive(Clone, Copy)]
+pub struct Row {
+    pub call: u32,
+    pub location: u32,
+    pub start_ns: u64,
+    pub end_ns: u64,
+    pub outcome: Outcome,
+    pub communicator: u32,
+    pub send: Envelope,
+    pub receive: Envelope,
+}
+
+#[derive(Clone, Copy)]
+pub struct Change {
+    pub request: u64,
+    pub change: RequestChange,
+    pub status: Envelope,
+}
+
+#[derive(Clone, Default)]
+pub struct Feed {
+    pub thread: u32,
+    batch: Calls,
+    later: VecDeque<Calls>,
+    row: usize,
+    request_row: usize,
+    request: u64,
+    last_end_ns: u64,
+}
+
+/// Whether the columns agree in length.
+pub fn is_well_formed(calls: &Calls) -> bool {
+    let by_call = [
+        calls.location.len(),
+        calls.gap_ns.len(),
+        calls.duration_ns.len(),
+        calls.outcome.len(),
+        calls.communicator.len(),
+        calls.send_peer.len(),
+        calls.send_tag.len(),
+        calls.send_bytes.len(),
+        calls.receive_peer.len(),
+        calls.receive_tag.len(),
+        calls.receive_bytes.len(),
+        calls.requests.len(),
+    ];
+    let by_request = [
+        calls.request_delta.len(),
+        calls.request_change.len(),
+        calls.request_peer.len(),
+        calls.request_tag.len(),
+        calls.request_bytes.len(),
+    ];
+    let requests: u64 = calls.requests.iter().copied().map(u64::from).sum();
+    by_call == [calls.call.len(); 12] && by_request.map(|length| length as u64) == [requests; 5]
+}
+
+impl Feed {
+    pub fn new(thread: u32) -> Self {
+        Self {
+            thread,
+            ..Self::default()
+        }
+    }
+
+    /// The record has to be well formed.
+    pub fn push(&mut self, calls: Calls) {
+        if !calls.call.is_empty() {
+            self.later.push_back(calls);
+            self.turn_page();
+        }
+    }
+
+    fn turn_page(&mut self) {
+        if self.row == self.batch.call.len() {
+            self.batch = self.later.pop_front().unwrap_or_default();
+            (self.row, self.request_row, self.request) = (0, 0, 0);
+            self.last_end_ns = self.last_end_ns.max(self.batch.start_ns);
+        }
+    }
+
+    pub fn next_start_ns(&self) -> Option<u64> {
+        let gap_ns = *self.batch.gap_ns.get(self.row)?;
+        Some(self.last_end_ns.saturating_add(gap_ns).min(LATEST_NS))
+    }
+
+    /// The next call, if it starts before a time. Its requests replace the content of `changes`.
+    pub fn next_before(&mut self, time_ns: u64, changes: &mut Vec<Change>) -> Option<Row> {
+        let start_ns = self.next_start_ns().filter(|&start| start < time_ns)?;
+        let (calls, at) = (&self.batch, self.row);
+        let row = Row {
+            call: calls.call[at],
+            location: calls.location[at],
+            start_ns,
+            end_ns: (start_ns.saturating_add(calls.duration_ns[at])).min(LATEST_NS),
+            outcome: Outcome::try_from(calls.outcome[at]).unwrap_or(Outcome::Failed),
+            communicator: calls.communicator[at],
+            send: Envelope {
+                peer: calls.send_peer[at],
+                tag: calls.send_tag[at],
+                bytes: calls.send_bytes[at],
+            },
+            receive: Envelope {
+                peer: calls.receive_peer[at],
+                tag: calls.receive_tag[at],
+                bytes: calls.receive_bytes[at],
+            },
+        };
+        changes.clear();
+        let first = self.request_row;
+        self.request_row += calls.requests[at] as usize;
+        for at in first..self.request_row {
+            self.request = self.request.wrapping_add_signed(calls.request_delta[at]);
+            changes.push(Change {
+                request: self.request,
+                change: RequestChange::try_from(calls.request_change[at])
+                    .unwrap_or(RequestChange::Freed),
+                status: Envelope {
+                    peer: calls.request_peer[at],
+                    tag: calls.request_tag[at],
+                    bytes: calls.request_bytes[at],
+                },
+            });
+        }
+        (self.row, self.last_end_ns) = (at + 1, row.end_ns);
+        self.turn_page();
+        Some(row)
+    }
+}

@@ -1,0 +1,157 @@
+//! Works out a new communicator from the calls by which its parent's members made it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::communicators::{Identity, Peers, Resolved};
+use super::matching::alignment::{self, Mark, Needs, Sequence};
+use super::processes::{Process, ProcessIndex, Processes};
+use super::sight::Gaps;
+use crate::recording::Birth;
+
+#[derive(Clone)]
+pub struct Derived {
+    /// `None` if only this member's call was seen.
+    pub identity: Option<Identity>,
+    pub rank: u32,
+    pub peers: Peers,
+}
+
+/// One member's calls on a parent, as places in the list of births.
+struct Member {
+    process: ProcessIndex,
+    parent_size: u32,
+    births: Vec<usize>,
+}
+
+fn parent<'a>(birth: &Birth, process: &'a Process) -> Option<&'a Resolved> {
+    let parent = process.communicators.get(&birth.parent)?;
+    (parent.resolved.as_ref()).filter(|parent| parent.remote_size == 0)
+}
+
+/// Takes out the births of which every member's call is there. Returns whether there were any.
+pub fn derive(
+    births: &mut Vec<(ProcessIndex, Birth)>,
+    processes: &mut Processes,
+    gaps: &Gaps,
+    now_ns: u64,
+) -> bool {
+    // By the parent, the stretch in which all calls were seen, and the rank in the parent.
+    let mut families = BTreeMap::<(Identity, u64), BTreeMap<u32, Member>>::new();
+    for (place, (index, birth)) in births.iter().enumerate() {
+        let stretch = gaps.around(birth.from_ns);
+        if let Some(parent) = parent(birth, &processes.list[*index as usize])
+            && let Some(identity) = parent.identity
+            && stretch.sees(birth.from_ns, birth.to_ns)
+        {
+            let family = families.entry((identity, stretch.from_ns)).or_default();
+            let member = family.entry(parent.rank).or_insert(Member {
+                process: *index,
+                parent_size: parent.size,
+                births: Vec::new(),
+            });
+            member.births.push(place);
+        }
+    }
+    let mut is_done = vec![false; births.len()];
+    for ((identity, _), family) in families {
+        let members: Vec<Member> = family.into_values().collect();
+        if members
+            .iter()
+            .any(|it| it.parent_size as usize != members.len())
+        {
+            continue;
+        }
+        let known_ns = |member: &Member| {
+            processes.list[member.process as usize].collectives_known_ns(identity, now_ns)
+        };
+        for places in instances(&members, births, known_ns) {
+            let calls: Vec<_> = places.iter().map(|&place| births[place]).collect();
+            if split(identity, &calls, processes).is_some() {
+                places.into_iter().for_each(|place| is_done[place] = true);
+            }
+        }
+    }
+    let mut done = is_done.iter();
+    births.retain(|_| done.next() == Some(&false));
+    is_done.contains(&true)
+}
+
+/// For each collective call, every member's birth.
+fn instances(
+    members: &[Member],
+    births: &[(ProcessIndex, Birth)],
+    known_ns: impl Fn(&Member) -> u64,
+) -> Vec<Vec<usize>> {
+    let sequence = |member: &Member| {
+        let mark = |&place: &usize| {
+            let birth = &births[place].1;
+            Mark::of_call(birth.from_ns, birth.to_ns, birth.call, Needs::Surely)
+        };
+        Sequence {
+            marks: member.births.iter().map(mark).collect(),
+            known_ns: known_ns(member),
+        }
+    };
+    let first = sequence(&members[0]);
+    let offset = |member| alignment::align(&first, &sequence(member), &|_, _, _| 0);
+    let others = members[1..].iter().map(|it| Some(offset(it)?.offset));
+    let Some(offsets) = [Some(0)]
+        .into_iter()
+        .chain(others)
+        .collect::<Option<Vec<_>>>()
+    else {
+        return Vec::new();
+    };
+    let instance = |index: usize| {
+        let birth = |(member, offset): (&Member, &isize)| {
+            member
+                .births
+                .get(index.checked_add_signed(-offset)?)
+                .copied()
+        };
+        members.iter().zip(&offsets).map(birth).collect()
+    };
+    (0..first.marks.len()).filter_map(instance).collect()
+}
+
+/// `calls` are in the order of the parent's ranks.
+fn split(
+    parent: Identity,
+    calls: &[(ProcessIndex, Birth)],
+    processes: &mut Processes,
+) -> Option<()> {
+    let mut order = Vec::new();
+    for (index, birth) in calls {
+        order.push((*index, birth, processes.list[*index as usize].world_rank?));
+    }
+    order.sort_by_key(|(_, birth, _)| (birth.colour, birth.key));
+    for group in order.chunk_by(|a, b| a.1.colour == b.1.colour) {
+        let (leader, birth, _) = group[0];
+        let identity = Some(Identity::of((parent, leader, birth.from_ns)));
+        let ranks: Arc<[u32]> = group.iter().map(|&(.., world_rank)| world_rank).collect();
+        for (rank, &(index, birth, _)) in (0..).zip(group) {
+            let known = &mut processes.list[index as usize].communicators;
+            let local = known.entry(birth.communicator).or_default();
+            local.awaits_lineage = false;
+            local.derived = Some(Derived {
+                identity,
+                rank,
+                peers: Peers::All(ranks.clone()),
+            });
+        }
+    }
+    Some(())
+}
+
+/// Without the others' calls, a duplicate still has its parent's peers.
+pub fn give_up(birth: &Birth, process: &mut Process) {
+    let inherited = parent(birth, process).filter(|_| birth.keeps_ranks);
+    let derived = inherited.map(|parent| Derived {
+        identity: None,
+        rank: parent.rank,
+        peers: parent.peers.clone(),
+    });
+    let local = process.communicators.entry(birth.communicator).or_default();
+    (local.derived, local.awaits_lineage) = (derived, false);
+}

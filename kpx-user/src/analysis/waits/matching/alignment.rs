@@ -1,0 +1,193 @@
+//! Finds how far apart the counts of two sides are, after a gap.
+//!
+//! Each side has an unbroken sequence of operations, and `right[j]` belongs to `left[j + offset]`.
+//! An operation that needs its partner cannot end before the partner begins. So the right side's
+//! bound the offset from above and the left side's from below, and where the bounds meet it is proven.
+//!
+//! Eager messages give the upper bound only: it is the offset at which the queue was once empty.
+//! That is accepted on evidence that it was. A receive that runs idle until a send begins, and then
+//! ends, had no earlier message to take:
+//!
+//! ```text
+//! left   --------------------|send|------
+//! right  ---|receive                |----
+//!           |<---- idle ---->|<after>
+//! ```
+//! A call that is held up for another reason ends so soon after a send with a chance of about
+//! after / idle. The bits of those chances add up, and slow calls that do not fit count against them.
+
+use super::operations::NEVER;
+
+const ENOUGH_BITS: f64 = 10.0;
+const MOST_BITS_OF_ONE: f64 = 12.0;
+/// For a call that ends just after its partner begins. Without a cause, some would end just before.
+const CLOSE_CALL_BITS: f64 = 0.25;
+const MISFIT_BITS: f64 = 2.0;
+/// How much more evidence one offset needs than another.
+const DOMINANCE: f64 = 3.0;
+/// What a transfer may take, and the least that the probes can resolve.
+const PROMPT_NS: u64 = 20_000;
+const NS_PER_BYTE: u64 = 2;
+const RESOLUTION_NS: u64 = 1_000;
+/// Sizes are evidence if they rule out every backlog up to this length.
+const BACKLOGS_RULED_OUT: std::ops::RangeInclusive<usize> = 32..=256;
+
+/// How long a thread was kept off its CPU between two times.
+pub type PreemptedTime<'a> = &'a dyn Fn(u32, u64, u64) -> u64;
+
+/// Whether an operation can end before its partner begins.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Needs {
+    No,
+    /// A send that some libraries buffer.
+    Perhaps,
+    /// A send that none is known to buffer.
+    Likely,
+    Surely,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Mark {
+    pub posted_ns: u64,
+    pub blocked_ns: u64,
+    pub end_ns: u64,
+    pub thread: u32,
+    pub needs: Needs,
+    pub bytes: u64,
+    /// Partners' ranges overlap. They hold a message's possible sizes, or a collective's call and root.
+    pub signature: [u64; 2],
+}
+
+impl Mark {
+    pub fn of_call(from_ns: u64, to_ns: u64, call: u32, needs: Needs) -> Self {
+        Self {
+            posted_ns: from_ns,
+            blocked_ns: from_ns,
+            end_ns: to_ns,
+            thread: 0,
+            needs,
+            bytes: 0,
+            signature: [call.into(); 2],
+        }
+    }
+}
+
+pub struct Sequence {
+    /// In the order of their posting.
+    pub marks: Vec<Mark>,
+    /// Every operation that was posted before this is there.
+    pub known_ns: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Alignment {
+    pub offset: isize,
+    pub is_inferred: bool,
+}
+
+/// For each operation of `own` that has ended: its place, and that of the last of `other` to have
+/// begun by then, or -1.
+fn latest_partners<'a>(
+    own: &'a Sequence,
+    other: &'a Sequence,
+    needs: Needs,
+) -> impl Iterator<Item = (isize, isize, &'a Mark)> {
+    let counts = move |mark: &Mark| mark.needs >= needs && mark.end_ns < other.known_ns.min(NEVER);
+    let ended = (0..).zip(&own.marks).filter(move |(_, mark)| counts(mark));
+    ended.map(|(place, mark)| {
+        let begun = other
+            .marks
+            .partition_point(|it| it.posted_ns <= mark.end_ns);
+        (place, begun as isize - 1, mark)
+    })
+}
+
+/// The most by which a partner's place can exceed that of an operation of `own`.
+pub fn bound(own: &Sequence, other: &Sequence, needs: Needs) -> Option<isize> {
+    let leads = latest_partners(own, other, needs).map(|(place, latest, _)| latest - place);
+    leads.min()
+}
+
+/// The first operation of `own` after which the queue is empty, if its partners `lead` so far.
+pub fn first_empty(own: &Sequence, other: &Sequence, lead: isize) -> Option<usize> {
+    let mut ended = latest_partners(own, other, Needs::Surely);
+    let (place, ..) = ended.find(|(place, latest, _)| latest - place == lead)?;
+    Some(place as usize)
+}
+
+/// The evidence, in bits, that the partners of `own` do `lead` by as much as they can.
+fn evidence(own: &Sequence, other: &Sequence, lead: isize, preempted_ns: PreemptedTime) -> f64 {
+    let (mut bits, mut most) = (0.0_f64, 0.0_f64);
+    for (place, latest, mark) in latest_partners(own, other, Needs::Perhaps) {
+        let begun_ns =
+            |place: isize| Some(other.marks.get(usize::try_from(place).ok()?)?.posted_ns);
+        let on_cpu_ns = |from_ns: u64, to_ns: u64| {
+            let away_ns = preempted_ns(mark.thread, from_ns, to_ns);
+            to_ns.saturating_sub(from_ns).saturating_sub(away_ns)
+        };
+        let release_ns = begun_ns(place + lead).unwrap_or(0).max(mark.blocked_ns);
+        let idle_from_ns = begun_ns(place + lead - 1).unwrap_or(0).max(mark.blocked_ns);
+        let idle_ns = on_cpu_ns(idle_from_ns, release_ns);
+        let after_ns = on_cpu_ns(release_ns, mark.end_ns).max(RESOLUTION_NS);
+        let is_tight = idle_ns > 0 && latest - place == lead;
+        let transfer_ns = PROMPT_NS.saturating_add(mark.bytes.saturating_mul(NS_PER_BYTE));
+        if idle_ns / 2 >= after_ns {
+            bits += (idle_ns as f64 / after_ns as f64)
+                .log2()
+                .min(MOST_BITS_OF_ONE);
+        } else if after_ns > transfer_ns {
+            bits = (bits - MISFIT_BITS).max(0.0);
+        } else if is_tight && after_ns <= PROMPT_NS {
+            bits += CLOSE_CALL_BITS;
+        }
+        most = most.max(bits);
+    }
+    most
+}
+
+/// Whether the signatures of all the pairs agree.
+pub fn agrees(left: &Sequence, right: &Sequence, offset: isize) -> bool {
+    let lefts = left.marks.iter().skip(offset.max(0) as usize);
+    let rights = right.marks.iter().skip((-offset).max(0) as usize);
+    lefts.zip(rights).all(|(left, right)| {
+        left.signature[0] <= right.signature[1] && right.signature[0] <= left.signature[1]
+    })
+}
+
+fn sizes_single_out(left: &Sequence, right: &Sequence, offset: isize) -> bool {
+    let backlogs = (right.marks.len() / 2).min(*BACKLOGS_RULED_OUT.end());
+    BACKLOGS_RULED_OUT.contains(&backlogs)
+        && (1..=backlogs as isize).all(|backlog| !agrees(left, right, offset - backlog))
+}
+
+pub fn align(left: &Sequence, right: &Sequence, preempted_ns: PreemptedTime) -> Option<Alignment> {
+    let highest = bound(right, left, Needs::Surely);
+    let [lowest, likely_lowest, perhaps_lowest] = [Needs::Surely, Needs::Likely, Needs::Perhaps]
+        .map(|needs| bound(left, right, needs).map(|lead| -lead));
+    if lowest.zip(highest).is_some_and(|(low, high)| low > high) {
+        return None;
+    }
+    let is_proven = highest.is_some() && lowest == highest;
+    let offset = if is_proven || highest.is_some() && likely_lowest == highest {
+        highest?
+    } else {
+        // A send can also be held up by full buffers, but then not every one overlaps a receive.
+        let waits_at = perhaps_lowest.filter(|&low| [lowest, highest].contains(&Some(low)));
+        let for_high = highest.map_or(0.0, |high| evidence(right, left, high, preempted_ns));
+        let for_low = waits_at.map_or(0.0, |low| evidence(left, right, -low, preempted_ns));
+        let wins = |bits: f64, other: f64| {
+            bits >= ENOUGH_BITS && (waits_at == highest || bits >= DOMINANCE * other)
+        };
+        if wins(for_high, for_low) {
+            highest?
+        } else if wins(for_low, for_high) {
+            waits_at?
+        } else {
+            highest.filter(|&high| sizes_single_out(left, right, high))?
+        }
+    };
+    agrees(left, right, offset).then_some(Alignment {
+        offset,
+        is_inferred: !is_proven,
+    })
+}

@@ -1,0 +1,197 @@
+//! The sends, receives and collective calls that are in flight.
+
+use std::ops::{Index, IndexMut};
+
+use crate::analysis::waits::kinds::SendMode;
+use crate::analysis::waits::processes::ProcessIndex;
+use crate::analysis::waits::results::WaitKind;
+
+pub type OperationId = u32;
+pub const NO_OPERATION: OperationId = u32::MAX;
+
+/// The end of an operation that has not completed, and of one that will not be seen to.
+pub const UNDER_WAY: u64 = u64::MAX;
+pub const NEVER: u64 = u64::MAX - 1;
+
+/// The entry into a call.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Point {
+    pub time_ns: u64,
+    pub thread: u32,
+    /// Counts the thread's steps, and wraps.
+    pub step: u32,
+}
+
+/// Whom a member of a collective may have to wait for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Dependence {
+    Nobody,
+    Root,
+    LowerRanks,
+    /// `surely` if it cannot return before the last has entered.
+    Everyone {
+        surely: bool,
+        kind: WaitKind,
+    },
+    Unknown,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Side {
+    Send(SendMode),
+    Receive,
+    Collective(Dependence),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    Pending,
+    /// A send that is pending in this lane.
+    Queued(u32),
+    /// `binds` if the operation cannot complete before the partner's entry on any network.
+    Partner {
+        entry: Point,
+        kind: WaitKind,
+        binds: bool,
+    },
+    /// One of the members of this instance of a collective.
+    Members(u32),
+    /// It waited for nobody, whoever its partner is.
+    Clear,
+    Unknown,
+}
+
+#[derive(Clone, Copy)]
+pub struct Operation {
+    pub side: Side,
+    pub posted: Point,
+    /// When the call that posted it returned.
+    pub posted_until_ns: u64,
+    /// The call that completed it.
+    pub blocked_ns: u64,
+    pub end_ns: u64,
+    pub completing_thread: u32,
+    /// A message's sender, or a collective's root.
+    pub source: ProcessIndex,
+    /// A message's tag, or a collective's call.
+    pub tag: i32,
+    /// Negative if unknown.
+    pub bytes: i64,
+    /// Whether a receive's bytes are the message's, not the buffer's.
+    pub has_exact_size: bool,
+    /// Every earlier operation of its process on the communicator was seen.
+    pub follows_no_gap: bool,
+    /// Another thread posted a like one at the same time, so their order is unknown.
+    pub is_racing: bool,
+    pub verdict: Verdict,
+    /// The next operation that the same call completed.
+    pub next: OperationId,
+    holders: u8,
+}
+
+impl Operation {
+    pub fn new(side: Side, posted: Point, posted_until_ns: u64) -> Self {
+        Self {
+            side,
+            posted,
+            posted_until_ns,
+            blocked_ns: UNDER_WAY,
+            end_ns: UNDER_WAY,
+            completing_thread: posted.thread,
+            source: 0,
+            tag: 0,
+            bytes: -1,
+            has_exact_size: false,
+            follows_no_gap: false,
+            is_racing: false,
+            verdict: Verdict::Pending,
+            next: NO_OPERATION,
+            holders: 2,
+        }
+    }
+
+    /// Whether a receive can have taken a send, as far as their sizes tell.
+    pub fn has_room_for(&self, send: &Self) -> bool {
+        self.bytes < 0
+            || send.bytes < 0
+            || self.bytes == send.bytes
+            || self.bytes > send.bytes && !self.has_exact_size
+    }
+}
+
+/// An operation has two holders: the matching, until it gives a verdict, and whatever completes it.
+#[derive(Clone, Default)]
+pub struct Operations {
+    slots: Vec<Operation>,
+    free: Vec<OperationId>,
+    /// The instances of collectives that operations have stopped referring to.
+    pub left_instances: Vec<u32>,
+    /// The sends and receives that were paired, for the tests to check.
+    #[cfg(test)]
+    pub pairs: Vec<[Point; 2]>,
+}
+
+impl Operations {
+    pub fn add(&mut self, operation: Operation) -> OperationId {
+        if let Some(id) = self.free.pop() {
+            self[id] = operation;
+            return id;
+        }
+        self.slots.push(operation);
+        self.slots.len() as OperationId - 1
+    }
+
+    pub fn release(&mut self, id: OperationId) {
+        let operation = &mut self.slots[id as usize];
+        operation.holders -= 1;
+        if operation.holders == 0 {
+            if let Verdict::Members(instance) = operation.verdict {
+                self.left_instances.push(instance);
+            }
+            self.free.push(id);
+        }
+    }
+
+    /// Gives the verdict, and lets go for the matching.
+    pub fn decide(&mut self, id: OperationId, verdict: Verdict) {
+        self[id].verdict = verdict;
+        self.release(id);
+    }
+
+    pub fn pair(&mut self, send: OperationId, receive: OperationId) {
+        let (sent, received) = (self[send].posted, self[receive].posted);
+        #[cfg(test)]
+        self.pairs.push([sent, received]);
+        let for_send = Verdict::Partner {
+            entry: received,
+            kind: WaitKind::LateReceiver,
+            binds: self[send].side == Side::Send(SendMode::Synchronous),
+        };
+        let for_receive = Verdict::Partner {
+            entry: sent,
+            kind: WaitKind::LateSender,
+            binds: true,
+        };
+        self.decide(send, for_send);
+        self.decide(receive, for_receive);
+    }
+
+    #[cfg(test)]
+    pub fn in_flight(&self) -> usize {
+        self.slots.len() - self.free.len()
+    }
+}
+
+impl Index<OperationId> for Operations {
+    type Output = Operation;
+
+    fn index(&self, id: OperationId) -> &Operation {
+        &self.slots[id as usize]
+    }
+}
+
+impl IndexMut<OperationId> for Operations {
+    fn index_mut(&mut self, id: OperationId) -> &mut Operation {
+        &mut self.slots[id as usize]
+    }
+}

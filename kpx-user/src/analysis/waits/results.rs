@@ -1,0 +1,171 @@
+//! The report's sections on messages and waits. Their JSON form is a public interface.
+
+mod causes;
+mod findings;
+mod sites;
+mod summary;
+
+use serde::Serialize;
+
+use crate::analysis::catalog::Site;
+
+#[derive(Default, Serialize)]
+pub struct WaitReport {
+    pub traffic: Vec<Traffic>,
+    /// These are `None` if no call's time could be explained.
+    pub wait_states: Option<Vec<WaitState>>,
+    pub root_causes: Option<Vec<RootCause>>,
+    pub critical_path: Option<CriticalPath>,
+    pub mpi_time: MpiTime,
+    pub wait_sites: Vec<WaitSite>,
+    pub matching: Matching,
+    pub efficiency_over_time: Vec<Phase>,
+}
+
+#[derive(Serialize)]
+pub struct Traffic {
+    pub from: u32,
+    pub to: Option<u32>,
+    /// `None` for persistent requests that were made before the attach, and may be sends.
+    pub messages: Option<u64>,
+    pub bytes: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum WaitKind {
+    LateSender,
+    LateReceiver,
+    WaitAtCollective,
+    LateBroadcast,
+    EarlyReduce,
+}
+
+impl WaitKind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::LateSender => "late sender",
+            Self::LateReceiver => "late receiver",
+            Self::WaitAtCollective => "wait at collective",
+            Self::LateBroadcast => "late broadcast",
+            Self::EarlyReduce => "early reduce",
+        }
+    }
+}
+
+#[derive(Debug, Serialize)]
+pub struct WaitState {
+    pub kind: WaitKind,
+    pub rank: u32,
+    /// The rank at which the delay began; `None` sums many small causes.
+    pub caused_by: Option<u32>,
+    /// The partners through which it arrived.
+    pub waited_for: Vec<u32>,
+    pub time_s: f64,
+}
+
+/// The parts of the time in calls, summed over the ranks.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct MpiTime {
+    pub waiting_s: f64,
+    pub transfer_s: f64,
+    /// In tests and probes that found nothing, and were not a wait for a known partner.
+    pub polling_s: f64,
+    pub unknown_s: f64,
+}
+
+#[derive(Serialize)]
+pub struct WaitSite {
+    pub call: String,
+    pub site: Site,
+    pub ranks: Vec<u32>,
+    #[serde(flatten)]
+    pub time: MpiTime,
+    /// The kind of most of the waiting.
+    pub kind: Option<WaitKind>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Activity {
+    Compute,
+    Mpi,
+    Preempted,
+    Tracing,
+    Lock,
+    Io,
+    Sleep,
+}
+
+/// What a rank was doing.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub struct Occupation {
+    pub rank: u32,
+    pub activity: Activity,
+    /// The function, for computing.
+    pub site: Option<Site>,
+    /// The process that had the CPU, for being preempted.
+    pub process: Option<String>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct RootCause {
+    #[serde(flatten)]
+    pub occupation: Occupation,
+    /// The call to which it came late most.
+    pub late_at: Option<LateCall>,
+    /// The waiting that it caused, summed over these ranks.
+    pub time_s: f64,
+    pub waiting_ranks: Vec<u32>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct LateCall {
+    pub call: String,
+    pub site: Site,
+}
+
+#[derive(Serialize)]
+pub struct CriticalPath {
+    pub ranks: Vec<RankOnPath>,
+    pub parts: Vec<PathPart>,
+}
+
+#[derive(Serialize)]
+pub struct RankOnPath {
+    pub rank: u32,
+    pub time_s: f64,
+}
+
+#[derive(Serialize)]
+pub struct PathPart {
+    #[serde(flatten)]
+    pub occupation: Occupation,
+    pub time_s: f64,
+}
+
+#[derive(Default, Serialize)]
+pub struct Matching {
+    /// Sends and receives, each on its own.
+    pub messages: Matched,
+    /// Each member's call on its own.
+    pub collectives: Matched,
+}
+
+#[derive(Default, Serialize)]
+pub struct Matched {
+    pub seen: u64,
+    pub matched: u64,
+    /// Those of the matched that rest on evidence, not proof.
+    pub inferred: u64,
+    pub share: Option<f64>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Phase {
+    pub from_s: f64,
+    pub to_s: f64,
+    pub parallel: Option<f64>,
+    pub load_balance: Option<f64>,
+    pub communication: Option<f64>,
+}

@@ -1,0 +1,276 @@
+//! Numbers a process's communicators, and finds out who is in them.
+//!
+//! The members are read from the process's memory some time after the call that used the
+//! communicator, when it may have been freed and its handle reused. The event of that free is then
+//! already in the ring, so a reading is withdrawn when an earlier free turns up.
+
+use kpx_common::handles::Shape;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::invocation::Invocation;
+use super::live::Live;
+use super::log::Row;
+use crate::collect::event::monotonic_ns;
+use crate::collect::sink::Sink;
+use crate::collect::stacks::Code;
+use crate::recording::{Birth, Communicator, Content, Membership};
+use crate::runtimes::accessors::{Group, Neighbours};
+use crate::runtimes::calls::Argument;
+
+/// Translating a rank takes time in proportion to the group's size. So a larger group is not read
+/// whole, but for each peer as it is named.
+const MOST_READ_WHOLE: u32 = 64;
+/// Bounds the tracer's work for a program that makes communicators in a loop.
+const READINGS_AT_ONCE: u32 = 128;
+const READINGS_PER_INTERVAL: u32 = 8;
+
+#[derive(Default)]
+struct Known {
+    id: u32,
+    /// `None` until a call has used it.
+    shape: Option<Shape>,
+    neighbours: Option<Neighbours>,
+    /// When the latest reading ended; 0 for none.
+    read_ns: u64,
+    /// The peers that have been looked up, while there are others to look up.
+    asked: Option<FxHashSet<u32>>,
+}
+
+enum Note {
+    Shape(Communicator),
+    Members(Membership),
+    Birth(Birth),
+}
+
+#[derive(Default)]
+pub struct Communicators {
+    by_handle: FxHashMap<u64, Known>,
+    last_id: u32,
+    readings: u32,
+    /// Yet to be written.
+    notes: Vec<Note>,
+}
+
+impl Communicators {
+    /// 0 if the handle is not known. `argument` may hold a 32-bit handle under other bits.
+    pub fn id_of(&self, argument: u64) -> u32 {
+        let known = |handle| self.by_handle.get(&handle);
+        known(argument)
+            .or_else(|| known((argument as u32).into()))
+            .map_or(0, |known| known.id)
+    }
+
+    /// Returns the id of the communicator on which a call named these peers.
+    pub fn used(
+        &mut self,
+        handle: u64,
+        shape: Shape,
+        peers: [i32; 2],
+        world: Option<u64>,
+        code: &Code,
+    ) -> u32 {
+        let (id, has_unread) = match self.by_handle.get(&handle) {
+            Some(known) if known.shape == Some(shape) => (known.id, known.asked.is_some()),
+            _ => (self.describe(handle, shape, world, code), true),
+        };
+        if let Some(world) = world.filter(|_| has_unread) {
+            for peer in peers.into_iter().flat_map(u32::try_from) {
+                self.look_up([handle, world], peer, code);
+            }
+        }
+        id
+    }
+
+    fn describe(&mut self, handle: u64, shape: Shape, world: Option<u64>, code: &Code) -> u32 {
+        let id = match self.by_handle.get(&handle) {
+            Some(known) if known.shape.is_none() => known.id,
+            _ => self.introduce(handle),
+        };
+        let [rank, size, remote_size] =
+            [shape.rank, shape.size, shape.remote_size].map(|value| u32::try_from(value).ok());
+        self.notes.push(Note::Shape(Communicator {
+            process: 0,
+            id,
+            handle,
+            rank,
+            size,
+            remote_size,
+            world: Some(handle) == world,
+        }));
+        let mut known = Known {
+            id,
+            shape: Some(shape),
+            ..Known::default()
+        };
+        if let Some(world) = world.filter(|&world| world != handle && size.is_some())
+            && self.may_read()
+            && let Some(members) = read_members([handle, world], shape, code)
+        {
+            known.read_ns = monotonic_ns();
+            known.asked = (peer_count(shape) > MOST_READ_WHOLE).then(FxHashSet::default);
+            self.notes.push(Note::Members(Membership {
+                communicator: id,
+                ..members
+            }));
+        }
+        self.by_handle.insert(handle, known);
+        id
+    }
+
+    fn look_up(&mut self, handles: [u64; 2], peer: u32, code: &Code) -> Option<()> {
+        let asked = self.by_handle.get(&handles[0])?.asked.as_ref()?;
+        if asked.contains(&peer) || !self.may_read() {
+            return None;
+        }
+        let known = self.by_handle.get_mut(&handles[0])?;
+        known.asked.as_mut()?.insert(peer);
+        let shape = known.shape.filter(|&shape| peer < peer_count(shape))?;
+        let world_rank = Live::of(code)?.world_ranks(handles, peer_group(shape), &[peer])?;
+        known.read_ns = monotonic_ns();
+        self.notes.push(Note::Members(Membership {
+            communicator: known.id,
+            peer: vec![peer],
+            world_rank,
+            ..Membership::default()
+        }));
+        Some(())
+    }
+
+    fn may_read(&mut self) -> bool {
+        let may = self.readings < READINGS_AT_ONCE;
+        self.readings += u32::from(may);
+        may
+    }
+
+    pub fn renew_allowance(&mut self) {
+        self.readings = self.readings.saturating_sub(READINGS_PER_INTERVAL);
+    }
+
+    fn introduce(&mut self, handle: u64) -> u32 {
+        self.last_id += 1;
+        let known = Known {
+            id: self.last_id,
+            ..Known::default()
+        };
+        self.by_handle.insert(handle, known);
+        self.last_id
+    }
+
+    /// Returns the id of the communicator that a call has made.
+    pub fn made(&mut self, handle: u64, call: &Invocation, row: &Row) -> u32 {
+        let (communicator, split) = (self.introduce(handle), as_split(call));
+        self.notes.push(Note::Birth(Birth {
+            process: 0,
+            communicator,
+            parent: row.communicator,
+            call: row.call,
+            from_ns: row.start_ns,
+            to_ns: row.end_ns,
+            colour: split.map(|[colour, _]| colour),
+            key: split.map_or(0, |[_, key]| key),
+            keeps_ranks: split.is_some() && call.call.name != "MPI_Comm_split",
+        }));
+        communicator
+    }
+
+    /// Returns the id that the handle had.
+    pub fn freed(&mut self, handle: u64) -> u32 {
+        self.by_handle.remove(&handle).map_or(0, |known| known.id)
+    }
+
+    /// For a communicator that the process began to free at this time.
+    pub fn doubt(&mut self, handle: u64, time_ns: u64) {
+        let Some(known) = self.by_handle.get_mut(&handle) else {
+            return;
+        };
+        known.asked = None;
+        if std::mem::take(&mut known.read_ns) > time_ns {
+            self.notes.push(Note::Members(Membership {
+                communicator: known.id,
+                withdrawn: true,
+                ..Membership::default()
+            }));
+        }
+    }
+
+    pub fn doubt_all(&mut self, time_ns: u64) {
+        let mut handles: Vec<u64> = self.by_handle.keys().copied().collect();
+        handles.sort_unstable();
+        for handle in handles {
+            self.doubt(handle, time_ns);
+        }
+    }
+
+    /// For when frees went unseen, and any handle may have changed hands. A withdrawal does not
+    /// reach back past a `Progress`, so old readings stay in force for the old calls.
+    pub fn lose_track(&mut self) {
+        self.doubt_all(0);
+        self.by_handle.clear();
+    }
+
+    pub fn neighbours(&mut self, handle: u64, code: &Code) -> Option<Neighbours> {
+        let known = self.by_handle.get_mut(&handle)?;
+        known.neighbours = (known.neighbours).or_else(|| Live::of(code)?.neighbours(handle));
+        known.neighbours
+    }
+
+    pub fn write(&mut self, process: u32, sink: &mut Sink) {
+        for note in self.notes.drain(..) {
+            sink.put(match note {
+                Note::Shape(it) => Content::Communicator(Communicator { process, ..it }),
+                Note::Members(it) => Content::Membership(Membership { process, ..it }),
+                Note::Birth(it) => Content::Birth(Birth { process, ..it }),
+            });
+        }
+    }
+}
+
+fn peer_group(shape: Shape) -> Group {
+    if shape.remote_size > 0 {
+        Group::Remote
+    } else {
+        Group::Local
+    }
+}
+
+fn peer_count(shape: Shape) -> u32 {
+    match peer_group(shape) {
+        Group::Remote => shape.remote_size as u32,
+        Group::Local => shape.size as u32,
+    }
+}
+
+fn read_members(handles: [u64; 2], shape: Shape, code: &Code) -> Option<Membership> {
+    let live = Live::of(code)?;
+    let whole = Some(peer_count(shape)).filter(|&count| count <= MOST_READ_WHOLE);
+    let peer: Vec<u32> = (0..whole.unwrap_or(1)).collect();
+    let world_rank = live.world_ranks(handles, peer_group(shape), &peer)?;
+    let leader = match peer_group(shape) {
+        Group::Local => world_rank.first().copied(),
+        Group::Remote => live.world_ranks(handles, Group::Local, &[0])?.pop(),
+    };
+    Some(Membership {
+        context: live.context(handles),
+        leader,
+        peer,
+        world_rank,
+        ..Membership::default()
+    })
+}
+
+/// The colour and key with which `MPI_Comm_split` would order the ranks as this call does.
+fn as_split(call: &Invocation) -> Option<[i32; 2]> {
+    let int = |position: usize| Some(*call.enter.arguments.get(position)? as i32);
+    match call.call.name.as_str() {
+        "MPI_Comm_split" => Some([int(1)?, int(2)?]),
+        "MPI_Comm_dup" | "MPI_Comm_dup_with_info" => Some([0, 0]),
+        "MPI_Cart_create"
+        | "MPI_Graph_create"
+        | "MPI_Dist_graph_create"
+        | "MPI_Dist_graph_create_adjacent" => {
+            let reorder = int(call.call.position(Argument::HandleOut)? - 1)?;
+            (reorder == 0).then_some([0, 0])
+        }
+        _ => None,
+    }
+}
