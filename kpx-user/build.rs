@@ -9,6 +9,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=proto");
     let descriptors = protox::Compiler::new(["proto"])?
         .include_source_info(false)
+        .include_imports(true)
         .open_file("recording.proto")?
         .file_descriptor_set();
     let output = PathBuf::from(std::env::var("OUT_DIR")?);

@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use super::calls::SiteTotals;
 use super::catalog::Catalog;
 use super::time::ThreadTotals;
+use super::waits::Waits;
 use crate::recording::{
     self, Connection, Content, Counter, Coverage, CpuTimes, Header, Interval, Progress, Usage, mark,
 };
@@ -109,10 +110,14 @@ pub struct Analysis {
     pub(super) regions: BTreeMap<u32, u32>,
     /// The first and the last.
     pub(super) cpu_times: Vec<CpuTimes>,
+    pub(super) waits: Waits,
 }
 
 impl Analysis {
     pub fn take(&mut self, record: Content) {
+        let Some(record) = self.waits.take(record, &self.catalog) else {
+            return;
+        };
         match record {
             Content::Header(header) => {
                 self.catalog.call_names.clone_from(&header.call_names);
@@ -159,7 +164,11 @@ impl Analysis {
                 self.cpu_times.truncate(1);
                 self.cpu_times.push(times);
             }
-            Content::Communicator(_) | Content::Calls(_) => {}
+            Content::Communicator(_)
+            | Content::Calls(_)
+            | Content::Timeline(_)
+            | Content::Membership(_)
+            | Content::Birth(_) => {}
         }
     }
 

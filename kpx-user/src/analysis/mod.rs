@@ -18,5 +18,6 @@ pub mod scheduler;
 mod shed;
 mod summary;
 mod time;
+pub mod waits;
 
 pub use fold::Analysis;

@@ -10,6 +10,7 @@ use super::network::Network;
 use super::openmp::OpenMp;
 use super::profile::Profile;
 use super::scheduler::{FileIo, Scheduler};
+use super::waits::results::WaitReport;
 
 pub const SCHEMA: u32 = 1;
 
@@ -35,8 +36,8 @@ pub struct Report {
     pub samples: SampleCounts,
     #[serde(flatten)]
     pub profile: Profile,
-    pub traffic: Option<()>,
-    pub wait_states: Option<()>,
+    #[serde(flatten)]
+    pub waits: WaitReport,
 }
 
 /// Shares of the run time, except where named otherwise.
@@ -100,6 +101,9 @@ pub enum FindingKind {
     CpuThrottling,
     Migration,
     TcpWithinHost,
+    Serialization,
+    SmallMessages,
+    Polling,
 }
 
 #[derive(Serialize)]

@@ -75,7 +75,7 @@ impl Analysis {
         });
         let complete = whole && self.progress.finished;
         let overhead = self.overhead(&totals, window);
-        Report {
+        let mut report = Report {
             schema: SCHEMA,
             program: ranks
                 .first()
@@ -100,9 +100,10 @@ impl Analysis {
             profile: profile(catalog, &samples, &counted),
             ranks,
             call_sites,
-            traffic: None,
-            wait_states: None,
-        }
+            waits: Default::default(),
+        };
+        self.waits.add_to(&mut report, &totals, window, catalog);
+        report
     }
 
     fn rank(&self, rank: &RankTotals, calls: &RankCalls, names: &BTreeSet<&str>) -> Rank {
@@ -321,7 +322,6 @@ impl Analysis {
             .into_iter()
             .chain(profile)
             .map(|(name, basis)| (name, Some(basis)))
-            .chain([("traffic", None), ("wait_states", None)])
             .collect()
     }
 

@@ -1,5 +1,6 @@
 //! Drains the rings, unwinds, symbolizes, and folds the events into records.
 
+mod activity;
 mod blocking;
 pub mod callee;
 mod collector;

@@ -228,6 +228,7 @@ impl Process {
     pub fn note_loss(&mut self, events: u64, time_ns: u64, tools: &mut Tools) {
         self.interval.lost_events += events;
         self.books.calls.lose_track(true);
+        self.books.calls.communicators.lose_track();
         self.adopt_threads(time_ns, tools);
     }
 
@@ -245,6 +246,7 @@ impl Process {
         }
         self.books.finish_call(&mut thread, None, tools);
         self.books.write_log(&mut thread, tid, tools);
+        self.books.write_timeline(&mut thread, tid, time_ns, tools);
         self.interval.threads.push(times);
     }
 
@@ -323,6 +325,7 @@ impl Process {
                 self.books.calls.book_time(open, thread.ledger.call_ns());
             }
             self.books.write_log(thread, tid, tools);
+            self.books.write_timeline(thread, tid, to_ns, tools);
         }
         interval.sites = self.books.calls.take_sites();
         interval.hits = std::mem::take(&mut self.hits)

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 
 use crate::analysis::Analysis;
-use crate::recording::{Calls, Content, Header, Progress, Writer};
+use crate::recording::{Calls, Content, Header, Progress, Timeline, Writer};
 
 /// About 30 MiB of single calls may wait for the disk.
 const MOST_QUEUED_CALLS: u64 = 400_000;
@@ -108,6 +108,12 @@ impl Sink {
         }
     }
 
+    pub fn put_timeline(&mut self, timeline: Timeline) {
+        if self.calls_until_ns.is_none() {
+            self.put(Content::Timeline(timeline));
+        }
+    }
+
     /// Has everything so far written out.
     pub fn flush(&mut self, progress: Progress) {
         self.unflushed_calls = 0;
@@ -153,14 +159,11 @@ fn write_all(
     let mut analysis = Analysis::default();
     let mut writer = Writer::new(Box::new(target));
     for record in batches.iter().flatten() {
-        match &record {
-            Content::Calls(calls) => drop(
-                shared
-                    .queued_calls
-                    .fetch_sub(calls.call.len() as u64, Relaxed),
-            ),
-            summary => analysis.take(summary.clone()),
+        if let Content::Calls(calls) = &record {
+            let count = calls.call.len() as u64;
+            shared.queued_calls.fetch_sub(count, Relaxed);
         }
+        analysis.take(record.clone());
         if let Ok(open) = &mut writer {
             let ends_chunk = matches!(record, Content::Progress(_));
             let written = open

@@ -7,6 +7,7 @@ use kpx_common::events::SystemCall;
 use nix::sched::{CpuSet, sched_getaffinity};
 use nix::unistd::Pid;
 
+use super::activity::Activity;
 use super::blocking;
 use super::ledger::{Cpu, Ledger};
 use super::mpi::{Arrays, CallLog, OpenCall};
@@ -20,6 +21,7 @@ pub struct Thread {
     pub open: Option<OpenCall>,
     pub arrays: Arrays,
     pub log: CallLog,
+    pub activity: Activity,
     /// By leaf frame and team: outside and inside probed calls.
     samples: BTreeMap<(u32, Team), [u32; 2]>,
     blind_samples: u32,
@@ -40,6 +42,7 @@ impl Thread {
             open: None,
             arrays: Arrays::default(),
             log: CallLog::default(),
+            activity: Activity::default(),
             samples: BTreeMap::new(),
             blind_samples: 0,
             file_samples: 0,

@@ -211,7 +211,9 @@ impl Probes {
         period_ns: u64,
     ) -> Result<()> {
         let program = timer_program(&mut self.ebpf)?;
-        for scope in scopes {
+        for (index, scope) in (0..).zip(scopes) {
+            // Timers in step would sample a rank just when the one that it waits for is interrupted.
+            let period_ns = period_ns + period_ns / 4000 * (index % 16);
             let clock = PerfEventConfig::Software(SoftwareEvent::CpuClock);
             let timer = program.attach(clock, scope, SamplePolicy::Period(period_ns), false);
             self.timers

@@ -47,7 +47,7 @@ impl Writer {
     }
 
     pub fn write(&mut self, content: Content, time_ns: u64) -> Result<()> {
-        let channel_id = if matches!(content, Content::Calls(_)) {
+        let channel_id = if matches!(content, Content::Calls(_) | Content::Timeline(_)) {
             EVENT_CHANNEL
         } else {
             SUMMARY_CHANNEL

@@ -7,6 +7,7 @@ mod overview;
 mod profile;
 pub mod stuck;
 mod threads;
+mod waits;
 
 use crate::analysis::report::Report;
 
@@ -16,6 +17,7 @@ const TOP_ROWS: usize = 10;
 pub fn text(report: &Report) -> String {
     let mut out = String::new();
     overview::write(&mut out, report);
+    waits::write(&mut out, report);
     calls::write(&mut out, report, TOP_ROWS);
     threads::write(&mut out, report, TOP_ROWS);
     kernel::write(&mut out, report, TOP_ROWS);

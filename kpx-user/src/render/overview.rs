@@ -83,6 +83,9 @@ pub fn write(out: &mut String, report: &Report) {
             FindingKind::CpuThrottling => "The CPU quota",
             FindingKind::Migration => "Migration",
             FindingKind::TcpWithinHost => "TCP within a host",
+            FindingKind::Serialization => "Serialization",
+            FindingKind::SmallMessages => "Sending many small messages",
+            FindingKind::Polling => "Polling",
         };
         line(
             out,

@@ -23,3 +23,5 @@ mod profile;
 mod recording;
 mod scheduler;
 mod stuck;
+mod traffic;
+mod waits;

@@ -134,6 +134,11 @@ impl Collector {
                 .chain(after.shed())
                 .filter_map(FunctionId::call)
         };
+        if unseen().any(|call| call.operation == Operation::FreeCommunicator) {
+            self.processes
+                .values_mut()
+                .for_each(|process| process.books.calls.communicators.lose_track());
+        }
         if unseen().any(|call| {
             call.mode != Mode::Blocking && call.operation != Operation::Probe
                 || call.group() == Group::PointToPoint

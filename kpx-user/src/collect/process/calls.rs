@@ -7,10 +7,8 @@ use crate::collect::ledger::{Cpu, Instrument};
 use crate::collect::mpi::{CallBook, Invocation};
 use crate::collect::stacks::{Code, Tools};
 use crate::collect::thread::Thread;
-use crate::job::address_space::read_memory;
 use crate::probes::calibration::Costs;
-use crate::recording::{self, Content, mark};
-use crate::runtimes::accessors;
+use crate::recording::mark;
 use crate::runtimes::calls::{FunctionId, Operation};
 
 /// What booking a call needs of its process.
@@ -41,38 +39,32 @@ impl Books {
             exit,
             arrays: &thread.arrays,
         };
-        self.calls
-            .finish(&open, &call, &mut thread.log, |communicator| {
-                let object = &code.library.as_ref()?.object;
-                let bias = code
-                    .space
-                    .loaded()
-                    .iter()
-                    .find(|loaded| loaded.object.id == object.id)?
-                    .bias;
-                let read = |address| {
-                    let mut word = [0; 8];
-                    (read_memory(code.pid as i32, address, &mut word) > 0)
-                        .then_some(u64::from_ne_bytes(word))
-                };
-                accessors::neighbours(&object.image, bias, communicator, &read)
-            });
+        self.calls.finish(&open, &call, &mut thread.log, code);
         if thread.log.is_full() {
             self.write_log(thread, open.enter.header.tid, tools);
         }
     }
 
     pub(super) fn write_log(&mut self, thread: &mut Thread, tid: u32, tools: &mut Tools) {
-        for communicator in self.calls.new_communicators.drain(..) {
-            tools
-                .sink
-                .put(Content::Communicator(recording::Communicator {
-                    process: self.id,
-                    ..communicator
-                }));
-        }
+        self.calls.communicators.write(self.id, &mut tools.sink);
         if let Some(calls) = thread.log.take(self.id, tid) {
             tools.sink.put_calls(calls);
+        }
+    }
+
+    pub(super) fn write_timeline(
+        &self,
+        thread: &mut Thread,
+        tid: u32,
+        time_ns: u64,
+        tools: &mut Tools,
+    ) {
+        let underway = (thread.open.as_ref()).map(|open| self.calls.underway(open));
+        let calls_mpi =
+            thread.has_entered_mpi || tid == self.code.pid && self.code.library.is_some();
+        let timeline = thread.activity.take(self.id, tid, time_ns, underway);
+        if let Some(timeline) = timeline.filter(|_| calls_mpi) {
+            tools.sink.put_timeline(timeline);
         }
     }
 }
@@ -92,6 +84,7 @@ impl Process {
         );
         let thread = self.threads.get_mut(&tid)?;
         thread.has_entered_mpi = true;
+        thread.activity.lose_track();
         thread.ledger.change(time_ns, Cpu::Running);
         self.books.finish_call(thread, None, tools);
         let Some(location) =

@@ -94,6 +94,9 @@ impl Process {
             let frame = code.record_stack(frames, &reading, sample.python, tools);
             let team = self.teams.team(reading.openmp, code, tools);
             thread.add_sample(tid, frame, team, &sample.call);
+            if thread.open.is_none() && reading.mpi.is_none() {
+                thread.activity.sample(sample.header.time_ns, frame);
+            }
         }
     }
 }

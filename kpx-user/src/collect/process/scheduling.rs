@@ -77,6 +77,8 @@ impl Process {
             }
             _ => {}
         }
+        let thread = self.threads.get_mut(&header.tid)?;
+        thread.activity.schedule(header, bytes, &thread.ledger);
         Some(costs.tracepoint_ns)
     }
 
@@ -259,6 +261,7 @@ impl Process {
         for thread in self.threads.values_mut() {
             thread.ledger.set_blind(time_ns, blind);
             thread.off_cpu.lose_track();
+            thread.activity.lose_track();
         }
     }
 }
