@@ -148,7 +148,8 @@ fn assert_finds_each_style((report, waits): (Report, Vec<f64>), slack: f64) {
 #[test]
 fn wildcards_requests_probes_and_cancellations_are_followed() {
     for mpi in Mpi::all() {
-        let program = mpi.build("late_styles.c");
+        // An optimiser would merge the calls of several lines.
+        let program = Program::new("late_styles.c").flag("-O0").build(&mpi);
         let traced = launch(mpi.mpirun(2, &program).arg("8"));
         assert_eq!(traced.0["matching"]["messages"]["share"], 1.0);
         assert_finds_each_style(traced, 0.0);

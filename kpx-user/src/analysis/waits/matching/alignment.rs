@@ -131,6 +131,10 @@ fn evidence(own: &Sequence, other: &Sequence, lead: isize, preempted_ns: Preempt
         let after_ns = on_cpu_ns(release_ns, mark.end_ns).max(RESOLUTION_NS);
         let is_tight = idle_ns > 0 && latest - place == lead;
         let transfer_ns = PROMPT_NS.saturating_add(mark.bytes.saturating_mul(NS_PER_BYTE));
+        let (idle_ns, after_ns) = (other.marks.get((place + lead) as usize))
+            .and_then(|partner| joint_end(mark, partner))
+            .filter(|_| idle_ns / 2 < after_ns)
+            .unwrap_or((idle_ns, after_ns));
         if idle_ns / 2 >= after_ns {
             bits += (idle_ns as f64 / after_ns as f64)
                 .log2()
@@ -143,6 +147,15 @@ fn evidence(own: &Sequence, other: &Sequence, lead: isize, preempted_ns: Preempt
         most = most.max(bits);
     }
     most
+}
+
+/// A send that is not buffered ends with its receive. Returns for how long both were under way, and
+/// how far apart they ended, if that is much less.
+fn joint_end(send: &Mark, receive: &Mark) -> Option<(u64, u64)> {
+    let from_ns = send.blocked_ns.max(receive.blocked_ns);
+    let together_ns = send.end_ns.min(receive.end_ns).checked_sub(from_ns)?;
+    let apart_ns = send.end_ns.abs_diff(receive.end_ns).max(RESOLUTION_NS);
+    (send.needs < Needs::Surely && together_ns / 2 >= apart_ns).then_some((together_ns, apart_ns))
 }
 
 /// Whether the signatures of all the pairs agree.

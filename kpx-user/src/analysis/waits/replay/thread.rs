@@ -416,7 +416,10 @@ impl Thread {
     /// Books the present step, which waited until a time, and so long inside its calls.
     pub fn leave(&mut self, step: &Step, waited_until_ns: u64, waited_ns: u64, call_cost_ns: u64) {
         self.ideal_ns = self.ideal_ns.max(self.gathered.ideal_ns).min(LATEST_NS);
-        self.inside_ns += step.end_ns - waited_until_ns;
+        // After a wait come the rest of the partner's entry probe and the start of the own exit's.
+        let cost_ns = call_cost_ns / if waited_ns > 0 { 1 } else { 2 };
+        let net_ns = |time_ns: u64| time_ns.saturating_sub(cost_ns).max(time_ns / LEAST_OWN_TIME);
+        self.inside_ns += net_ns(step.end_ns - waited_until_ns);
         (self.cursor, self.has_entered, self.end_ns) = (self.cursor + 1, false, step.end_ns);
         if !step.is_seen {
             return;
@@ -424,16 +427,7 @@ impl Thread {
         let site = &mut self.sites[step.site as usize];
         let in_polls_ns = waited_ns.min(step.polled_ns);
         let in_call_ns = waited_ns - in_polls_ns;
-        let rest_ns = step.busy_ns.saturating_sub(in_call_ns);
-        // After a wait come the rest of the partner's entry probe and the start of the own exit's.
-        let cost_ns = if waited_ns > 0 {
-            call_cost_ns
-        } else {
-            call_cost_ns / 2
-        };
-        let own_ns = rest_ns
-            .saturating_sub(cost_ns)
-            .max(rest_ns / LEAST_OWN_TIME);
+        let own_ns = net_ns(step.busy_ns.saturating_sub(in_call_ns));
         site.polling_ns = site.polling_ns.saturating_sub(in_polls_ns);
         site.measured_ns += step.busy_ns;
         site.own_ns += in_call_ns + own_ns;

@@ -87,7 +87,7 @@ impl Waits {
             },
             efficiency_over_time: self.phases.over(window, &working(totals, window)),
         };
-        let losses = self.losses(&ranks, window, is_replayed);
+        let losses = self.losses(&ranks, &splits, window, is_replayed);
         add_efficiencies(report, &ranks, &losses);
         findings::revise(report, &ranks, &splits, &losses);
         add_basis(report, [messages, everything], unknown.min(1.0));
@@ -133,18 +133,26 @@ impl Waits {
         (busiest_s > 0.0 && ideal_s > 0.0).then(|| (busiest_s / ideal_s).min(1.0))
     }
 
-    fn losses(&self, ranks: &[Rank], window: Window, is_replayed: bool) -> Losses {
+    fn losses(&self, ranks: &[Rank], splits: &[SiteSplit], window: Window, is_replayed: bool) -> Losses {
         let least = ranks.iter().min_by(|a, b| mpi_s(a).total_cmp(&mpi_s(b)));
         let least_mpi_s = least.map_or(0.0, mpi_s);
         let run_s = window.seconds() - mean(ranks.iter().map(|rank| rank.time_s.tracing));
         let outside_s = (run_s - least_mpi_s).max(0.0);
-        let serialized_s = |share: f64| (outside_s / share - outside_s).min(least_mpi_s);
+        let busiest_rank = least.map(|rank| rank.rank);
+        let is_exact = (self.sight.everything).share_seen(window.from_ns, window.to_ns) >= 1.0;
+        // In windows the probes make the ranks jitter, which would pass for taking turns.
+        let own = splits.iter().filter(|it| Some(it.rank) == busiest_rank);
+        let most_s = match is_exact {
+            true => least_mpi_s,
+            false => least_mpi_s.min(own.map(|split| split.time.waiting_s).sum()),
+        };
+        let serialized_s = |share: f64| (outside_s / share - outside_s).min(most_s);
         let absences = (self.replay.threads.iter()).flat_map(|thread| &thread.path.absent_ns);
         let in_calls = absences.filter(|it| matches!(it.0, (Doing::Preempted(_), true)));
         Losses {
             run_s,
             least_mpi_s,
-            busiest_rank: least.map(|rank| rank.rank),
+            busiest_rank,
             serialization_s: match least_mpi_s {
                 0.0 => Some(0.0),
                 _ => self
@@ -153,11 +161,7 @@ impl Waits {
                     .map(serialized_s),
             },
             preempted_in_calls_s: in_calls.map(|(_, &time_ns)| seconds(time_ns)).sum(),
-            is_exact: self
-                .sight
-                .everything
-                .share_seen(window.from_ns, window.to_ns)
-                >= 1.0,
+            is_exact,
         }
     }
 

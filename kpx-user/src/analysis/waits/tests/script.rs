@@ -1,0 +1,188 @@
+//! Makes up the programs of a few ranks, which are valid MPI but for a rare deadlock.
+
+/// SplitMix64.
+pub struct Random(pub u64);
+
+impl Random {
+    pub fn below(&mut self, limit: u64) -> u64 {
+        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let mut bits = self.0;
+        bits = (bits ^ bits >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        bits = (bits ^ bits >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+        (bits ^ bits >> 31) % limit
+    }
+
+    pub fn one_in(&mut self, chances: u64) -> bool {
+        self.below(chances) == 0
+    }
+
+    pub fn pick<T: Copy>(&mut self, items: &[T]) -> T {
+        items[self.below(items.len() as u64) as usize]
+    }
+}
+
+/// The world, and two communicators that both have its ranks in reverse.
+pub const COMMUNICATORS: u32 = 3;
+
+/// Ranks are the world's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Channel {
+    pub communicator: u32,
+    pub source: usize,
+    pub destination: usize,
+    pub tag: i32,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Send {
+    pub channel: Channel,
+    pub bytes: i64,
+    pub is_synchronous: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Receive {
+    pub channel: Channel,
+    pub any_source: bool,
+    pub any_tag: bool,
+    pub has_status: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Form {
+    Blocking,
+    Immediate,
+    Persistent,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Statement {
+    Send(Send, Form),
+    Receive(Receive, Form),
+    Probe(Receive),
+    /// Tries to cancel the latest request.
+    Cancel,
+    WaitAll {
+        has_statuses: bool,
+    },
+    Collective {
+        name: &'static str,
+        communicator: u32,
+        root: usize,
+    },
+}
+
+/// A channel, and how the program uses it.
+#[derive(Clone, Copy)]
+struct Habit {
+    send: Send,
+    receive: Receive,
+    has_fixed_size: bool,
+}
+
+fn habit(random: &mut Random, ranks: usize, blind_wildcards: bool) -> Habit {
+    let channel = Channel {
+        communicator: 1 + random.below(COMMUNICATORS.into()) as u32,
+        source: random.below(ranks as u64) as usize,
+        destination: random.below(ranks as u64) as usize,
+        tag: random.below(3) as i32,
+    };
+    // On the last communicator every receive is for any source, so that none can starve another.
+    let is_pooled = channel.communicator == COMMUNICATORS;
+    let (any_source, any_tag) = (is_pooled || random.one_in(40), random.one_in(8));
+    Habit {
+        send: Send {
+            channel,
+            bytes: random.pick(&[8, 8, 512, 8192]),
+            is_synchronous: !is_pooled && channel.source != channel.destination && random.one_in(5),
+        },
+        receive: Receive {
+            channel,
+            any_source,
+            any_tag,
+            has_status: (any_source || any_tag) && !blind_wildcards || random.one_in(2),
+        },
+        has_fixed_size: !random.one_in(4),
+    }
+}
+
+/// With `blind_wildcards`, some wildcards and cancellations ignore their status.
+pub fn programs(random: &mut Random, blind_wildcards: bool) -> Vec<Vec<Statement>> {
+    let ranks = 2 + random.below(3) as usize;
+    let habits: Vec<Habit> = (0..=random.below(6))
+        .map(|_| habit(random, ranks, blind_wildcards))
+        .collect();
+    let mut programs = vec![Vec::new(); ranks];
+    // Some senders stay ahead from the start to the end.
+    let mut overdue = Vec::new();
+    for habit in habits.iter().filter(|it| !it.send.is_synchronous) {
+        for _ in 0..random.pick(&[0, 0, 1, 2, 9]) {
+            programs[habit.send.channel.source].push(Statement::Send(habit.send, Form::Blocking));
+            overdue.push(habit.receive);
+        }
+    }
+    let mut deferred: Vec<Receive> = Vec::new();
+    let collectives = ["MPI_Barrier", "MPI_Allreduce", "MPI_Bcast", "MPI_Reduce"];
+    let collectives = &collectives[random.below(4) as usize..];
+    let wait = |random: &mut Random| Statement::WaitAll {
+        has_statuses: !blind_wildcards || random.one_in(2),
+    };
+    for _ in 0..100 + random.below(400) {
+        let habit = random.pick(&habits);
+        let Channel {
+            source,
+            destination,
+            ..
+        } = habit.send.channel;
+        match random.below(12) {
+            0 | 1 => {
+                let statement = Statement::Collective {
+                    name: random.pick(collectives),
+                    communicator: 1 + random.below(2) as u32,
+                    root: random.pick(&[0, 0, 0, 1]),
+                };
+                programs.iter_mut().for_each(|it| it.push(statement));
+            }
+            2 | 3 => programs[random.pick(&[source, destination])].push(wait(random)),
+            4 if !deferred.is_empty() => {
+                let receive = deferred.remove(0);
+                let program = &mut programs[receive.channel.destination];
+                program.push(Statement::Receive(receive, Form::Blocking));
+            }
+            5 if random.one_in(4) => programs[destination].extend([
+                Statement::Receive(habit.receive, Form::Immediate),
+                Statement::Cancel,
+                wait(random),
+            ]),
+            _ => add_message(random, habit, &mut programs, &mut deferred),
+        }
+    }
+    for receive in deferred.into_iter().chain(overdue) {
+        programs[receive.channel.destination].push(Statement::Receive(receive, Form::Blocking));
+    }
+    programs.iter_mut().for_each(|it| it.push(wait(random)));
+    programs
+}
+
+fn add_message(
+    random: &mut Random,
+    habit: Habit,
+    programs: &mut [Vec<Statement>],
+    deferred: &mut Vec<Receive>,
+) {
+    let forms = [Form::Blocking, Form::Immediate, Form::Persistent];
+    let [send_form, receive_form] = [(); 2].map(|()| forms[random.pick(&[0, 0, 0, 1, 1, 2])]);
+    let send = Send {
+        bytes: habit.send.bytes + i64::from(!habit.has_fixed_size) * random.below(50) as i64,
+        ..habit.send
+    };
+    programs[send.channel.source].push(Statement::Send(send, send_form));
+    let receiver = &mut programs[send.channel.destination];
+    if !send.is_synchronous && random.one_in(10) {
+        return deferred.push(habit.receive);
+    }
+    if random.one_in(10) {
+        receiver.push(Statement::Probe(habit.receive));
+    }
+    receiver.push(Statement::Receive(habit.receive, receive_form));
+}
