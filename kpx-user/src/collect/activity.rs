@@ -1,12 +1,16 @@
 //! Keeps the times of one thread's samples and absences, which tell why it came late to a call.
 
-use super::event;
-use super::ledger::{Cpu, Wait};
+use kpx_common::events::{Header, Named, holder, kind};
+
+use super::event::{self, decode};
+use super::ledger::{Cpu, Ledger, Wait};
 use crate::recording::absence::Reason;
 use crate::recording::{Absence, Timeline, Underway};
 
 /// Shorter absences explain no wait that matters, and can be very many.
 const SHORTEST_ABSENCE_NS: u64 = 20_000;
+/// A woken thread that waits no longer for its CPU was waiting for the CPU to wake.
+const LONGEST_ROUSING_NS: u64 = 500_000;
 const MOST_ABSENCES_PER_RECORD: usize = 4096;
 
 #[derive(Default)]
@@ -16,29 +20,38 @@ pub struct Activity {
     was_underway: bool,
     /// Since when the thread is off its CPU, how, and whether inside a call.
     absent: Option<(u64, Cpu, bool)>,
+    /// The process that has the CPU which it wants.
+    taker: Option<[u8; 16]>,
 }
 
 impl Activity {
     pub fn sample(&mut self, time_ns: u64, frame: u32) {
-        self.runs();
+        self.lose_track();
         let gap_ns = time_ns.saturating_sub(self.last_sample_ns);
         self.last_sample_ns += gap_ns;
         self.timeline.sample_gap_ns.push(gap_ns);
         self.timeline.sample_frame.push(frame);
     }
 
-    /// The thread is seen to run. An absence whose end was missed has no known length.
-    pub fn runs(&mut self) {
-        self.absent = None;
+    /// An absence whose end was missed has no known length.
+    pub fn lose_track(&mut self) {
+        (self.absent, self.taker) = (None, None);
     }
 
-    /// Takes the thread's state after a scheduler event.
-    pub fn change(&mut self, time_ns: u64, cpu: Cpu, in_call: bool) {
+    /// Takes a scheduler event, of which the ledger has been told.
+    pub fn schedule(&mut self, header: &Header, bytes: &[u8], ledger: &Ledger) {
+        let cpu = ledger.cpu();
         if self.absent.is_some_and(|(_, before, _)| before == cpu) {
             return;
         }
-        self.note_absence(time_ns);
-        self.absent = (cpu != Cpu::Running).then_some((time_ns, cpu, in_call));
+        // Both events name the other process of the switch.
+        let other = ([kind::PREEMPTED, kind::SWITCH_IN].contains(&header.kind)
+            && [holder::OUTSIDER, holder::WATCHED].contains(&header.subject))
+        .then(|| decode::<Named>(bytes).name);
+        self.taker = self.taker.or(other);
+        self.note_absence(header.time_ns);
+        self.taker = other.filter(|_| cpu == Cpu::Runnable);
+        self.absent = (cpu != Cpu::Running).then_some((header.time_ns, cpu, ledger.is_in_call()));
     }
 
     fn note_absence(&mut self, to_ns: u64) {
@@ -51,15 +64,21 @@ impl Activity {
         if duration_ns < SHORTEST_ABSENCE_NS || absences.len() >= MOST_ABSENCES_PER_RECORD {
             return;
         }
-        let (reason, by) = match *cpu {
-            Cpu::Runnable(by) => (Reason::Preempted, by),
-            Cpu::Displaced => (Reason::Tracer, None),
-            _ if *in_call => return,
-            Cpu::Blocked(Wait::Lock) => (Reason::Lock, None),
-            Cpu::Blocked(Wait::Io) => (Reason::Io, None),
-            Cpu::Blocked(Wait::Sleep) => (Reason::Sleep, None),
+        let reason = match *cpu {
+            Cpu::Runnable => Reason::Preempted,
+            Cpu::Woken(_) if self.taker.is_some() || duration_ns > LONGEST_ROUSING_NS => {
+                Reason::Preempted
+            }
+            Cpu::Displaced => Reason::Tracer,
+            Cpu::Blocked(wait) | Cpu::Woken(wait) if !*in_call => match wait {
+                Wait::Lock => Reason::Lock,
+                Wait::Io => Reason::Io,
+                Wait::Sleep => Reason::Sleep,
+                Wait::UnprobedMpi | Wait::OpenMp => return,
+            },
             _ => return,
         };
+        let by = self.taker.filter(|_| reason == Reason::Preempted);
         absences.push(Absence {
             from_ns,
             duration_ns,

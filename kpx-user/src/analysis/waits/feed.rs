@@ -42,6 +42,8 @@ pub struct Feed {
     row: usize,
     request_row: usize,
     request: u64,
+    /// What the next gap counts from, and the time before which the next call cannot start.
+    origin_ns: u64,
     last_end_ns: u64,
 }
 
@@ -92,13 +94,13 @@ impl Feed {
         if self.row == self.batch.call.len() {
             self.batch = self.later.pop_front().unwrap_or_default();
             (self.row, self.request_row, self.request) = (0, 0, 0);
-            self.last_end_ns = self.last_end_ns.max(self.batch.start_ns);
+            self.origin_ns = self.batch.start_ns;
         }
     }
 
     pub fn next_start_ns(&self) -> Option<u64> {
         let gap_ns = *self.batch.gap_ns.get(self.row)?;
-        Some(self.last_end_ns.saturating_add(gap_ns).min(LATEST_NS))
+        Some((self.origin_ns.saturating_add(gap_ns)).clamp(self.last_end_ns, LATEST_NS))
     }
 
     /// The next call, if it starts before a time. Its requests replace the content of `changes`.
@@ -139,7 +141,7 @@ impl Feed {
                 },
             });
         }
-        (self.row, self.last_end_ns) = (at + 1, row.end_ns);
+        (self.row, self.origin_ns, self.last_end_ns) = (at + 1, row.end_ns, row.end_ns);
         self.turn_page();
         Some(row)
     }

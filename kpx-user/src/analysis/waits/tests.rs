@@ -51,7 +51,10 @@ fn assert_sound(waits: &Waits, history: &History, seed: u64) {
         for site in &thread.sites {
             let call = &history.calls[thread.process as usize][site.location as usize];
             let waited_ns: f64 = site.causes.iter().map(|cause| cause.time_ns).sum();
-            assert!(waited_ns <= (call.end_ns - call.start_ns) as f64, "seed {seed}");
+            assert!(
+                waited_ns <= (call.end_ns - call.start_ns) as f64,
+                "seed {seed}"
+            );
         }
     }
     let contradictions = [waits.lanes.tally, waits.collectives.tally].map(|it| it.contradictions);
@@ -87,7 +90,10 @@ fn check_histories(plan: impl Fn(&History, &mut Random) -> Plan) -> [f64; 2] {
         let history = history(random, true);
         let waits = analyse(plan(&history, random).record(&history.calls, random)).waits;
         assert_sound(&waits, &history, seed);
-        for (sum, tally) in sums.iter_mut().zip([waits.lanes.tally, waits.collectives.tally]) {
+        for (sum, tally) in sums
+            .iter_mut()
+            .zip([waits.lanes.tally, waits.collectives.tally])
+        {
             *sum = (sum.0 + tally.matched, sum.1 + tally.seen);
         }
     }
@@ -113,7 +119,10 @@ fn damaged_records_give_a_report_all_the_same() {
         let history = history(random, true);
         let mut records = Plan::with_cuts(&history.calls, random).record(&history.calls, random);
         for _ in 0..30 {
-            let (at, other) = (random.below(records.len() as u64), random.below(records.len() as u64));
+            let (at, other) = (
+                random.below(records.len() as u64),
+                random.below(records.len() as u64),
+            );
             let record = &mut records[at as usize];
             let content = Some(record.clone());
             let mut bytes = Record { content }.encode_to_vec();
@@ -140,7 +149,11 @@ fn damaged_records_give_a_report_all_the_same() {
 /// A message between two times, in milliseconds.
 fn message(name: &'static str, peer: i32, [from, to]: [u64; 2]) -> Call {
     let mut call = Call::new(name, START_NS + from * MS, START_NS + to * MS + 1);
-    let side = if name == "MPI_Send" { &mut call.send } else { &mut call.receive };
+    let side = if name == "MPI_Send" {
+        &mut call.send
+    } else {
+        &mut call.receive
+    };
     *side = Envelope {
         peer,
         tag: 0,
@@ -157,8 +170,14 @@ fn report_on(mut calls: Vec<Vec<Call>>, timelines: Vec<Timeline>) -> Report {
         calls.push(Call::new("MPI_Finalize", end_ns, end_ns));
     }
     let mut records = Plan::whole(&calls).record(&calls, &mut Random(0));
-    let first_calls = records.iter().position(|it| matches!(it, Content::Calls(_))).unwrap();
-    records.splice(first_calls..first_calls, timelines.into_iter().map(Content::Timeline));
+    let first_calls = records
+        .iter()
+        .position(|it| matches!(it, Content::Calls(_)))
+        .unwrap();
+    records.splice(
+        first_calls..first_calls,
+        timelines.into_iter().map(Content::Timeline),
+    );
     analyse(records).report(true)
 }
 
@@ -188,7 +207,10 @@ fn a_wait_is_shared_out_along_the_chain() {
     };
     let calls = vec![
         vec![message("MPI_Send", 1, [70, 70])],
-        vec![message("MPI_Recv", 0, [10, 70]), message("MPI_Send", 2, [80, 80])],
+        vec![
+            message("MPI_Recv", 0, [10, 70]),
+            message("MPI_Send", 2, [80, 80]),
+        ],
         vec![message("MPI_Recv", 1, [10, 81])],
     ];
     let timelines = vec![
@@ -199,13 +221,25 @@ fn a_wait_is_shared_out_along_the_chain() {
 
     let states = waits.wait_states.unwrap();
     assert!(states.iter().all(|it| it.kind == WaitKind::LateSender));
-    let states = states.iter().map(|it| (it.rank, it.caused_by, milliseconds(it.time_s)));
+    let states = states
+        .iter()
+        .map(|it| (it.rank, it.caused_by, milliseconds(it.time_s)));
     let mut states: Vec<_> = states.collect();
     states.sort_unstable();
-    assert_eq!(states, [(1, Some(0), 60), (2, Some(0), 60), (2, Some(1), 10)]);
+    assert_eq!(
+        states,
+        [(1, Some(0), 60), (2, Some(0), 60), (2, Some(1), 10)]
+    );
 
     let mut causes: Vec<_> = (waits.root_causes.unwrap().into_iter())
-        .map(|it| (it.occupation.rank, it.occupation.activity, it.occupation.process, milliseconds(it.time_s)))
+        .map(|it| {
+            (
+                it.occupation.rank,
+                it.occupation.activity,
+                it.occupation.process,
+                milliseconds(it.time_s),
+            )
+        })
         .collect();
     causes.sort_unstable();
     let expected = [
@@ -216,7 +250,10 @@ fn a_wait_is_shared_out_along_the_chain() {
     assert_eq!(causes, expected);
 
     let path = waits.critical_path.unwrap().ranks;
-    let path: Vec<_> = path.iter().map(|it| (it.rank, milliseconds(it.time_s))).collect();
+    let path: Vec<_> = path
+        .iter()
+        .map(|it| (it.rank, milliseconds(it.time_s)))
+        .collect();
     assert_eq!(path, [(0, 70), (1, 10), (2, 1)]);
 }
 
@@ -228,8 +265,14 @@ fn a_wait_is_shared_out_along_the_chain() {
 #[test]
 fn the_ideal_network_leaves_the_turns_and_removes_the_transfers() {
     let calls = vec![
-        vec![message("MPI_Send", 1, [40, 50]), message("MPI_Recv", 1, [51, 100])],
-        vec![message("MPI_Recv", 0, [1, 50]), message("MPI_Send", 0, [90, 100])],
+        vec![
+            message("MPI_Send", 1, [40, 50]),
+            message("MPI_Recv", 1, [51, 100]),
+        ],
+        vec![
+            message("MPI_Recv", 0, [1, 50]),
+            message("MPI_Send", 0, [90, 100]),
+        ],
     ];
     let efficiency = report_on(calls, Vec::new()).efficiency;
     let percent = |share: Option<f64>| (share.unwrap() * 100.0).round();
@@ -240,9 +283,18 @@ fn the_ideal_network_leaves_the_turns_and_removes_the_transfers() {
 #[test]
 fn what_is_kept_does_not_grow_with_the_run() {
     let most_kept = |rounds: u64| {
-        let round = |name, peer, round: u64| message(name, peer, [2 * round + u64::from(peer == 1), 2 * round + 1]);
-        let calls = [("MPI_Send", 1), ("MPI_Recv", 0)]
-            .map(|(name, peer)| (1..rounds).map(|it| round(name, peer, it)).collect::<Vec<_>>());
+        let round = |name, peer, round: u64| {
+            message(
+                name,
+                peer,
+                [2 * round + u64::from(peer == 1), 2 * round + 1],
+            )
+        };
+        let calls = [("MPI_Send", 1), ("MPI_Recv", 0)].map(|(name, peer)| {
+            (1..rounds)
+                .map(|it| round(name, peer, it))
+                .collect::<Vec<_>>()
+        });
         let mut analysis = Analysis::default();
         let kept = |record| {
             analysis.take(record);

@@ -418,7 +418,11 @@ impl Thread {
         self.ideal_ns = self.ideal_ns.max(self.gathered.ideal_ns).min(LATEST_NS);
         // After a wait come the rest of the partner's entry probe and the start of the own exit's.
         let cost_ns = call_cost_ns / if waited_ns > 0 { 1 } else { 2 };
-        let net_ns = |time_ns: u64| time_ns.saturating_sub(cost_ns).max(time_ns / LEAST_OWN_TIME);
+        let net_ns = |time_ns: u64| {
+            time_ns
+                .saturating_sub(cost_ns)
+                .max(time_ns / LEAST_OWN_TIME)
+        };
         self.inside_ns += net_ns(step.end_ns - waited_until_ns);
         (self.cursor, self.has_entered, self.end_ns) = (self.cursor + 1, false, step.end_ns);
         if !step.is_seen {

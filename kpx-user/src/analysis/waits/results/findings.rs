@@ -6,7 +6,8 @@
 
 use super::sites::SiteSplit;
 use super::{Activity, Occupation, RootCause, WaitReport};
-use crate::analysis::report::{Finding, FindingKind, Rank, Report};
+use crate::analysis::efficiency::max;
+use crate::analysis::report::{Finding, FindingKind, Rank, Report, Times};
 use crate::analysis::waits::replay::SMALL_MESSAGE_BYTES;
 use crate::wording::{self, capitalised, plain, ranks_text, seconds};
 
@@ -53,6 +54,11 @@ pub fn revise(report: &mut Report, ranks: &[Rank], splits: &[SiteSplit], losses:
         serialization_s,
         transfer_s: losses.least_mpi_s - serialization_s,
     };
+    for finding in findings.iter() {
+        if finding.kind == FindingKind::TcpWithinHost {
+            claim(&mut left.transfer_s, finding.cost_s);
+        }
+    }
     if losses.is_exact {
         add_contention(
             findings,
@@ -123,23 +129,31 @@ fn add_contention(
         .filter(|it| it.occupation.activity == Activity::Preempted)
         .collect();
     let on_path_s: f64 = preempted.iter().map(|part| part.time_s).sum();
-    let known = findings
-        .iter()
-        .position(|it| it.kind == FindingKind::CpuContention);
+    let is_on_cpus = |it: &Finding| {
+        matches!(
+            it.kind,
+            FindingKind::CpuContention | FindingKind::CpuThrottling
+        )
+    };
+    let known = findings.iter().position(is_on_cpus);
     let Some(worst) = preempted.first() else {
         return;
     };
     if known.is_none() && on_path_s < LEAST_CONTENTION * window_s {
         return;
     }
-    let missed_s = on_path_s - known.map_or(0.0, |index| findings[index].cost_s);
+    // So much of it has lengthened the busiest rank's work, and is no part of its time in MPI.
+    let busiest_s = |part: fn(&Times) -> f64| max(ranks.iter().map(|rank| part(&rank.time_s)));
+    let in_work_s = busiest_s(Times::useful) - busiest_s(|it| it.useful() - it.preempted);
+    let missed_s = on_path_s - in_work_s;
     let mut claimed_s = claim(
         &mut left.transfer_s,
         missed_s.min(losses.preempted_in_calls_s),
     );
     claimed_s += claim(&mut left.serialization_s, missed_s - claimed_s);
     if let Some(index) = known {
-        return findings[index].cost_s += claimed_s;
+        let cost_s = &mut findings[index].cost_s;
+        return *cost_s = cost_s.max(in_work_s + claimed_s);
     }
     let culprit = worst.occupation.process.as_ref();
     let is_own = culprit.is_some_and(|name| ranks.iter().any(|rank| rank.name == *name));
@@ -151,20 +165,22 @@ fn add_contention(
     let worse = preempted
         .iter()
         .filter(|it| it.time_s >= LEAST_NAMED * worst.time_s);
-    findings.extend((claimed_s >= LEAST_COST * window_s).then(|| Finding {
-        kind: FindingKind::CpuContention,
-        cost_s: claimed_s,
-        ranks: distinct(worse.map(|part| part.occupation.rank)),
-        message: format!(
-            "Rank {} was {} for {} while the others depended on it.",
-            worst.occupation.rank,
-            worst.occupation.text(),
-            seconds(worst.time_s)
-        ),
-        advice: advice.to_owned(),
-        site: None,
-        object: None,
-    }));
+    findings.extend(
+        (in_work_s + claimed_s >= LEAST_COST * window_s).then(|| Finding {
+            kind: FindingKind::CpuContention,
+            cost_s: in_work_s + claimed_s,
+            ranks: distinct(worse.map(|part| part.occupation.rank)),
+            message: format!(
+                "Rank {} was {} for {} while the others depended on it.",
+                worst.occupation.rank,
+                worst.occupation.text(),
+                seconds(worst.time_s)
+            ),
+            advice: advice.to_owned(),
+            site: None,
+            object: None,
+        }),
+    );
 }
 
 fn distinct(ranks: impl Iterator<Item = u32>) -> Vec<u32> {

@@ -7,7 +7,7 @@ use super::findings::{self, Losses};
 use super::sites::{self, SiteSplit, Windows};
 use super::{Matched, Matching, MpiTime, Traffic, WaitReport};
 use crate::analysis::catalog::Catalog;
-use crate::analysis::efficiency::{WORKING_SHARE, max, mean};
+use crate::analysis::efficiency::{max, mean};
 use crate::analysis::ranks::{RankTotals, Window};
 use crate::analysis::report::{Basis, Method, Rank, Report};
 use crate::analysis::time::seconds;
@@ -85,7 +85,7 @@ impl Waits {
                 messages: matched(self.lanes.tally),
                 collectives: matched(self.collectives.tally),
             },
-            efficiency_over_time: self.phases.over(window, &working(totals, window)),
+            efficiency_over_time: self.phases.over(window, &working(totals)),
         };
         let losses = self.losses(&ranks, &splits, window, is_replayed);
         add_efficiencies(report, &ranks, &losses);
@@ -133,7 +133,13 @@ impl Waits {
         (busiest_s > 0.0 && ideal_s > 0.0).then(|| (busiest_s / ideal_s).min(1.0))
     }
 
-    fn losses(&self, ranks: &[Rank], splits: &[SiteSplit], window: Window, is_replayed: bool) -> Losses {
+    fn losses(
+        &self,
+        ranks: &[Rank],
+        splits: &[SiteSplit],
+        window: Window,
+        is_replayed: bool,
+    ) -> Losses {
         let least = ranks.iter().min_by(|a, b| mpi_s(a).total_cmp(&mpi_s(b)));
         let least_mpi_s = least.map_or(0.0, mpi_s);
         let run_s = window.seconds() - mean(ranks.iter().map(|rank| rank.time_s.tracing));
@@ -203,17 +209,12 @@ fn matched(tally: Tally) -> Matched {
 }
 
 /// Process ids and tids.
-fn working(totals: &[RankTotals], window: Window) -> Vec<(u32, u32)> {
-    let mut threads = Vec::new();
-    for rank in totals {
-        let record = &rank.process.record;
-        for (&tid, thread) in &rank.threads {
-            if tid == record.pid || window.share(thread.on_cpu_s()) >= WORKING_SHARE {
-                threads.push((record.id, tid));
-            }
-        }
-    }
-    threads
+fn working(totals: &[RankTotals]) -> Vec<(u32, u32)> {
+    let of_rank = |rank: &RankTotals| {
+        let process = rank.process.record.id;
+        Vec::from_iter(rank.working.iter().map(|&tid| (process, tid)))
+    };
+    totals.iter().flat_map(of_rank).collect()
 }
 
 fn add_efficiencies(report: &mut Report, ranks: &[Rank], losses: &Losses) {

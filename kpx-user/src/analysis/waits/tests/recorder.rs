@@ -113,7 +113,9 @@ impl Recorder {
                 self.known.insert(number);
             }
             let number = number * u64::from(self.known.contains(&number));
-            columns.request_delta.push(number.wrapping_sub(last.1) as i64);
+            columns
+                .request_delta
+                .push(number.wrapping_sub(last.1) as i64);
             columns.push_request_change(change);
             columns.request_peer.push(status.peer);
             columns.request_tag.push(status.tag);
@@ -127,7 +129,10 @@ impl Recorder {
 impl Plan {
     /// From before the start until after the end.
     pub fn whole(calls: &[Vec<Call>]) -> Self {
-        let times = calls.iter().flatten().flat_map(|it| [it.start_ns, it.end_ns]);
+        let times = calls
+            .iter()
+            .flatten()
+            .flat_map(|it| [it.start_ns, it.end_ns]);
         Self {
             attach_ns: START_NS - 1,
             detach_ns: times.filter(|&time| time < u64::MAX).max().unwrap() + 1,
@@ -153,7 +158,9 @@ impl Plan {
     }
 
     fn cuts_at(&self, time_ns: u64) -> impl Iterator<Item = Cut> {
-        let interval = time_ns.checked_sub(self.attach_ns).map(|it| it / INTERVAL_NS);
+        let interval = time_ns
+            .checked_sub(self.attach_ns)
+            .map(|it| it / INTERVAL_NS);
         let cuts = self.cuts.iter().filter(move |cut| Some(cut.0) == interval);
         cuts.map(|cut| cut.1)
     }
@@ -178,11 +185,13 @@ impl Plan {
         for from_ns in (self.attach_ns..self.detach_ns).step_by(INTERVAL_NS as usize) {
             let to_ns = self.detach_ns.min(from_ns + INTERVAL_NS);
             let is_shed = |group| self.cuts_at(from_ns).any(|cut| cut == Cut::Shed(group));
-            let shed = (1..).zip(CALLS.iter()).filter(|(_, it)| is_shed(it.group()));
+            let shed = (1..)
+                .zip(CALLS.iter())
+                .filter(|(_, it)| is_shed(it.group()));
             records.push(Content::Coverage(Coverage {
                 time_ns: from_ns,
                 shed_calls: shed.map(|(number, _)| number).collect(),
-                shed_counters: Vec::new(),
+                ..Coverage::default()
             }));
             for (rank, recorder) in recorders.iter_mut().enumerate() {
                 let has_lost = self.cuts_at(from_ns).any(|cut| cut == Cut::Loss(rank));

@@ -81,20 +81,24 @@ struct Habit {
 }
 
 fn habit(random: &mut Random, ranks: usize, blind_wildcards: bool) -> Habit {
-    let channel = Channel {
+    let mut channel = Channel {
         communicator: 1 + random.below(COMMUNICATORS.into()) as u32,
         source: random.below(ranks as u64) as usize,
         destination: random.below(ranks as u64) as usize,
         tag: random.below(3) as i32,
     };
-    // On the last communicator every receive is for any source, so that none can starve another.
-    let is_pooled = channel.communicator == COMMUNICATORS;
-    let (any_source, any_tag) = (is_pooled || random.one_in(40), random.one_in(8));
+    // Receives that can take each other's messages are mostly alike, so that none starves another.
+    let is_odd = channel.communicator > 1 && channel.destination % 2 == 1;
+    let any_source = channel.communicator == COMMUNICATORS || random.one_in(30);
+    let any_tag = is_odd || random.one_in(30);
+    let is_synchronous =
+        channel.communicator == 1 && channel.source != channel.destination && random.one_in(3);
+    channel.tag += 3 * i32::from(is_synchronous);
     Habit {
         send: Send {
             channel,
             bytes: random.pick(&[8, 8, 512, 8192]),
-            is_synchronous: !is_pooled && channel.source != channel.destination && random.one_in(5),
+            is_synchronous,
         },
         receive: Receive {
             channel,
@@ -149,11 +153,14 @@ pub fn programs(random: &mut Random, blind_wildcards: bool) -> Vec<Vec<Statement
                 let program = &mut programs[receive.channel.destination];
                 program.push(Statement::Receive(receive, Form::Blocking));
             }
-            5 if random.one_in(4) => programs[destination].extend([
-                Statement::Receive(habit.receive, Form::Immediate),
-                Statement::Cancel,
-                wait(random),
-            ]),
+            5 if random.one_in(4) => {
+                let mut receive = habit.receive;
+                if !random.one_in(20) {
+                    (receive.channel.tag, receive.any_tag) = (9, false);
+                }
+                let post = Statement::Receive(receive, Form::Immediate);
+                programs[destination].extend([post, Statement::Cancel, wait(random)]);
+            }
             _ => add_message(random, habit, &mut programs, &mut deferred),
         }
     }

@@ -150,7 +150,11 @@ pub fn run(programs: &[Vec<Statement>], random: &mut Random) -> History {
 
 impl Simulation<'_> {
     fn local_rank(&self, communicator: u32, rank: usize) -> i32 {
-        (if communicator == 1 { rank } else { self.ranks.len() - 1 - rank }) as i32
+        (if communicator == 1 {
+            rank
+        } else {
+            self.ranks.len() - 1 - rank
+        }) as i32
     }
 
     fn as_posted(&self, receive: Receive) -> Envelope {
@@ -180,7 +184,10 @@ impl Simulation<'_> {
         let (sent, posted) = (&mut self.messages[message], &mut self.receives[receive]);
         (sent.taken_ns, posted.message) = (Some(posted.posted_ns), Some(message));
         let channel = sent.send.channel;
-        let ends = ((channel.source, sent.sent_ns), (channel.destination, posted.posted_ns));
+        let ends = (
+            (channel.source, sent.sent_ns),
+            (channel.destination, posted.posted_ns),
+        );
         self.history.pairs.insert(ends.0, ends.1);
     }
 
@@ -190,7 +197,8 @@ impl Simulation<'_> {
             sent_ns,
             taken_ns: None,
         });
-        let is_open = |it: &Posted| it.message.is_none() && !it.is_cancelled && fits(it.receive, send);
+        let is_open =
+            |it: &Posted| it.message.is_none() && !it.is_cancelled && fits(it.receive, send);
         if let Some(receive) = self.receives.iter().position(is_open) {
             self.pair(self.messages.len() - 1, receive);
         }
@@ -256,11 +264,17 @@ impl Simulation<'_> {
                     call.send.peer = self.local_rank(communicator, root);
                 }
                 (call.send.bytes, call.receive.bytes) = (8, 8);
-                let count = self.ranks[rank].collectives.entry(communicator).or_default();
+                let count = self.ranks[rank]
+                    .collectives
+                    .entry(communicator)
+                    .or_default();
                 *count += 1;
                 let instance = (communicator, *count);
                 self.history.instances.insert((rank, start_ns), instance);
-                self.entries.entry(instance).or_default().insert(rank, start_ns);
+                self.entries
+                    .entry(instance)
+                    .or_default()
+                    .insert(rank, start_ns);
             }
         }
         self.keep(rank, call, posted);
@@ -303,7 +317,11 @@ impl Simulation<'_> {
             }
             Request::Receive(index) => {
                 let message = self.receives[index].message?;
-                Some((self.messages[message].sent_ns, completed, self.status(message)))
+                Some((
+                    self.messages[message].sent_ns,
+                    completed,
+                    self.status(message),
+                ))
             }
         }
     }
@@ -352,7 +370,11 @@ impl Simulation<'_> {
             _ => 0,
         };
         // Now and then a call is held up for no reason that the recording shows.
-        let longest_ns = if self.random.one_in(50) { 2_000_000 } else { 4_000 };
+        let longest_ns = if self.random.one_in(50) {
+            2_000_000
+        } else {
+            4_000
+        };
         call.end_ns = ready_ns.max(call.start_ns) + 500 + self.random.below(longest_ns);
         let own = &mut self.ranks[rank];
         own.clock_ns = call.end_ns + 500 + self.random.below(own.usual_gap_ns);
