@@ -4,9 +4,11 @@
 //! which ends one benchmark or one of its rows.
 
 mod accuracy;
+mod analysis;
 mod call_cost;
 mod empty_probe;
 mod footprint;
+mod generated;
 mod job;
 mod peers;
 mod recovery;
@@ -62,6 +64,10 @@ enum Benchmark {
     Profile,
     /// Time from Ctrl-C to the report of a 60 s run
     ReportDelay,
+    /// Speed and memory of the analysis of waits, on generated recordings
+    Analysis,
+    /// The top finding's cost, against the time that its cure saves
+    Cures,
     /// Slowdown at 100,000 parallel regions, and context switches, a second
     Threads,
     /// What a context switch costs a process outside the job
@@ -86,6 +92,8 @@ impl Benchmark {
             Self::ShedShare => accuracy::shed_share(),
             Self::Profile => accuracy::against_perf(),
             Self::ReportDelay => footprint::report_delay(),
+            Self::Analysis => analysis::speed(rounds),
+            Self::Cures => analysis::cures(rounds),
             Self::Threads => slowdown::threads(rounds),
             Self::Outsider => threads::outsider(rounds),
             Self::Crowd => threads::crowd(),
