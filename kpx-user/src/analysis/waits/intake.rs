@@ -187,6 +187,7 @@ impl<'a> Intake<'a, '_> {
         let mut needed = Needed::NOTHING;
         self.act(row, kind, changes, entry, &mut needed);
         if is_followed {
+            (self.shared.operations).share_call(needed.operations, needed.is_unknown);
             let own = &mut self.shared.threads[thread as usize];
             own.leads |= !std::mem::replace(&mut self.process.has_communicated, true);
             let is_timed = row.outcome != Outcome::Unfinished;
@@ -444,6 +445,7 @@ impl<'a> Intake<'a, '_> {
         let root = u32::try_from(row.send.peer).ok().filter(|_| !is_inter);
         let side = Side::Collective(dependence(flow, row, resolved));
         let mut operation = Operation::new(side, entry, row.end_ns);
+        operation.is_shared = resolved.members() > 2 && side != Side::Collective(Dependence::Root);
         operation.source = root.unwrap_or(u32::MAX);
         (operation.tag, operation.bytes) = (row.call as i32, row.receive.bytes);
         operation.follows_no_gap = self.follows_no_gap(local, resolved.is_world, stretch);

@@ -305,3 +305,34 @@ fn what_is_kept_does_not_grow_with_the_run() {
     };
     assert_eq!(most_kept(500), most_kept(5000));
 }
+// DEBUG
+#[test]
+#[ignore]
+fn debug_histories() {
+    let only: Option<u64> = std::env::var("SEED").ok().map(|it| it.parse().unwrap());
+    let cuts = std::env::var("WHOLE").is_err();
+    let mut sums = [0, 0];
+    for seed in only.map_or(seeds(), |it| it..it + 1) {
+        let random = &mut Random(seed);
+        let history = history(random, true);
+        let plan = if cuts { Plan::with_cuts(&history.calls, random) } else { Plan::whole(&history.calls) };
+        let waits = analyse(plan.record(&history.calls, random)).waits;
+        let entry = |point: Point| -> Entry { (waits.replay.threads[point.thread as usize].process as usize, point.time_ns) };
+        let wrong: Vec<_> = waits.operations.pairs.iter().map(|it| it.map(entry)).filter(|[a, b]| match history.instances.get(a) { Some(i) => history.instances[b] != *i, None => history.pairs.get(a) != Some(b) }).collect();
+        let contra = [waits.lanes.tally, waits.collectives.tally].map(|it| it.contradictions);
+        sums = [sums[0] + waits.lanes.tally.matched, sums[1] + waits.lanes.tally.seen];
+        if !wrong.is_empty() || contra != [0, 0] {
+            let show = |e: &Entry| history.calls[e.0].iter().find(|c| c.start_ns == e.1).map(|c| format!("{} {} c{} {:?}", e.0, c.name, c.communicator, (c.send.tag, c.receive.peer, c.receive.tag)));
+            println!("seed {seed} wrong {} contra {contra:?} {:?} {:?}", wrong.len(), wrong.first(), wrong.first().map(|it| it.each_ref().map(show)));
+        }
+        if only.is_some() {
+            println!("PLAN {} {} {:?}", plan.attach_ns, plan.detach_ns, plan.cuts.iter().map(|it| it.0).collect::<Vec<_>>());
+            let mut all: Vec<_> = history.calls.iter().enumerate().flat_map(|(r, c)| c.iter().map(move |c| (c.start_ns, r, c))).collect();
+            all.sort_by_key(|it| it.0);
+            for (t, r, c) in all {
+                println!("L {t} +{} r{r} {} c{} s{:?} r{:?} {:?} true{:?} got{:?}", c.end_ns - t, c.name, c.communicator, (c.send.peer, c.send.tag), (c.receive.peer, c.receive.tag), c.requests.iter().map(|it| (it.0, it.1 as i32, it.2.peer)).collect::<Vec<_>>(), history.pairs.get(&(r, t)), waits.operations.pairs.iter().map(|it| it.map(entry)).find(|it| it[0] == (r, t)).map(|it| it[1]));
+            }
+        }
+    }
+    println!("{sums:?}");
+}

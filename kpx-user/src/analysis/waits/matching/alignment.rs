@@ -20,6 +20,8 @@ use super::operations::NEVER;
 
 const ENOUGH_BITS: f64 = 10.0;
 const MOST_BITS_OF_ONE: f64 = 12.0;
+/// For a call that may have waited for another partner, which arrived at about the same time.
+const MOST_BITS_IF_SHARED: f64 = 1.25;
 /// For a call that ends just after its partner begins. Without a cause, some would end just before.
 const CLOSE_CALL_BITS: f64 = 0.25;
 const MISFIT_BITS: f64 = 2.0;
@@ -53,6 +55,8 @@ pub struct Mark {
     pub end_ns: u64,
     pub thread: u32,
     pub needs: Needs,
+    /// Whether its call also depends on others.
+    pub is_shared: bool,
     pub bytes: u64,
     /// Partners' ranges overlap. They hold a message's possible sizes, or a collective's call and root.
     pub signature: [u64; 2],
@@ -66,6 +70,7 @@ impl Mark {
             end_ns: to_ns,
             thread: 0,
             needs,
+            is_shared: false,
             bytes: 0,
             signature: [call.into(); 2],
         }
@@ -108,11 +113,13 @@ pub fn bound(own: &Sequence, other: &Sequence, needs: Needs) -> Option<isize> {
     leads.min()
 }
 
-/// The first operation of `own` after which the queue is empty, if its partners `lead` so far.
-pub fn first_empty(own: &Sequence, other: &Sequence, lead: isize) -> Option<usize> {
-    let mut ended = latest_partners(own, other, Needs::Surely);
-    let (place, ..) = ended.find(|(place, latest, _)| latest - place == lead)?;
-    Some(place as usize)
+/// When the queue was empty, if the partners of `own` do `lead` by as much as they can: at the end of
+/// each call during which its partner began.
+pub fn empty_times_ns<'a>(own: &'a Sequence, other: &'a Sequence, lead: isize) -> impl Iterator<Item = u64> {
+    latest_partners(own, other, Needs::Surely).filter_map(move |(place, latest, mark)| {
+        let partner = other.marks.get(usize::try_from(latest).ok()?)?;
+        (latest - place == lead && partner.posted_ns > mark.blocked_ns).then_some(mark.end_ns)
+    })
 }
 
 /// The evidence, in bits, that the partners of `own` do `lead` by as much as they can.
@@ -136,10 +143,9 @@ fn evidence(own: &Sequence, other: &Sequence, lead: isize, preempted_ns: Preempt
             .filter(|_| idle_ns / 2 < after_ns)
             .unwrap_or((idle_ns, after_ns));
         if idle_ns / 2 >= after_ns {
-            bits += (idle_ns as f64 / after_ns as f64)
-                .log2()
-                .min(MOST_BITS_OF_ONE);
-        } else if after_ns > transfer_ns {
+            let most_bits = if mark.is_shared { MOST_BITS_IF_SHARED } else { MOST_BITS_OF_ONE };
+            bits += (idle_ns as f64 / after_ns as f64).log2().min(most_bits);
+        } else if after_ns > transfer_ns && !mark.is_shared {
             bits = (bits - MISFIT_BITS).max(0.0);
         } else if is_tight && after_ns <= PROMPT_NS {
             bits += CLOSE_CALL_BITS;

@@ -344,6 +344,7 @@ pub fn mark(operation: &Operation) -> Mark {
         end_ns: operation.end_ns,
         thread: operation.completing_thread,
         needs,
+        is_shared: operation.is_shared,
         bytes: operation.bytes.max(0) as u64,
         signature: match u64::try_from(operation.bytes) {
             Ok(bytes) if !operation.is_racing => [if is_buffer { 0 } else { bytes }, bytes],

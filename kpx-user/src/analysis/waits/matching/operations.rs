@@ -83,6 +83,8 @@ pub struct Operation {
     pub follows_no_gap: bool,
     /// Another thread posted a like one at the same time, so their order is unknown.
     pub is_racing: bool,
+    /// The call that completed it also depends on others.
+    pub is_shared: bool,
     pub verdict: Verdict,
     /// The next operation that the same call completed.
     pub next: OperationId,
@@ -104,6 +106,7 @@ impl Operation {
             has_exact_size: false,
             follows_no_gap: false,
             is_racing: false,
+            is_shared: false,
             verdict: Verdict::Pending,
             next: NO_OPERATION,
             holders: 2,
@@ -149,6 +152,16 @@ impl Operations {
                 self.left_instances.push(instance);
             }
             self.free.push(id);
+        }
+    }
+
+    /// Notes whether a call, given the first of its operations, depends on several things.
+    pub fn share_call(&mut self, mut id: OperationId, has_others: bool) {
+        if id != NO_OPERATION && (has_others || self[id].next != NO_OPERATION) {
+            while id != NO_OPERATION {
+                self[id].is_shared = true;
+                id = self[id].next;
+            }
         }
     }
 

@@ -180,12 +180,19 @@ impl Lane {
                 .collect(),
             known_ns: known.sends_ns,
         };
-        let Some(last) = alignment::align(&left, &right, moment.preempted_ns)
-            .and_then(|found| alignment::first_empty(&right, &left, found.offset))
-        else {
+        let Some(found) = alignment::align(&left, &right, moment.preempted_ns) else {
             return;
         };
-        let empty_ns = right.marks[last].end_ns;
+        // A receive that is under way may have taken a message already.
+        let mut posted_ns: Vec<u64> = right.marks.iter().map(|it| it.posted_ns).collect();
+        posted_ns.sort_unstable();
+        let is_at_rest = |&time_ns: &u64| {
+            let ended = right.marks.partition_point(|it| it.end_ns <= time_ns);
+            time_ns < known.receives_ns && posted_ns.partition_point(|&it| it <= time_ns) == ended
+        };
+        let Some(empty_ns) = alignment::empty_times_ns(&right, &left, found.offset).find(is_at_rest) else {
+            return;
+        };
         let has_ended = |&id: &OperationId| operations[id].end_ns <= empty_ns;
         (self.receives.make_contiguous()).sort_by_key(|id| !has_ended(id));
         let counts = [
