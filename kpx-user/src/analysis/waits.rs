@@ -35,12 +35,12 @@ use crate::recording::{Calls, Content, Mark, Progress, Timeline, Underway, mark}
 
 /// A call is stamped before it is written, so the last moments before a `Progress` may lack some.
 const UNSETTLED_NS: u64 = 50_000_000;
-/// Enough calls to align on, and few enough to stay in the cache.
+/// Enough calls to align on, and to pay for bringing a thread's state into the cache.
 const SLICE_CALLS: usize = 8192;
-const SLICE_CALLS_PER_THREAD: usize = 16;
+const SLICE_CALLS_PER_THREAD: usize = 256;
 /// A call that lacks a verdict is given up when so many wait behind it, or after so long.
 const MOST_KEPT_STEPS: usize = 1 << 17;
-const MOST_KEPT_STEPS_PER_THREAD: usize = 512;
+const MOST_KEPT_STEPS_PER_THREAD: usize = 1024;
 const LONGEST_STALL_NS: u64 = 60_000_000_000;
 /// Far more than a collector takes in between two `Progress` records.
 const MOST_QUEUED_CALLS: usize = 1 << 23;
@@ -224,9 +224,13 @@ impl Waits {
             stopped_ns.unwrap_or(process.alive_until_ns).min(end_ns)
         };
         for thread in &mut self.replay.threads {
-            thread.leave_span(until_ns(thread), &mut self.replay.spans);
+            thread
+                .clock
+                .leave_span(until_ns(thread), &mut self.replay.spans);
         }
-        let last = self.replay.last_thread(|it| (until_ns(it), it.end_ns));
+        let last = self
+            .replay
+            .last_thread(|it| (until_ns(it), it.clock.end_ns));
         let last_ns = last.map_or(0, |last| until_ns(&self.replay.threads[last]));
         self.replay
             .settle_path(last, last_ns, &self.sight.everything);
@@ -239,6 +243,7 @@ impl Waits {
         while self.now_ns < until_ns {
             let view = self.sight.view(self.now_ns);
             self.now_ns = until_ns.min(view.until_ns()).min(self.now_ns + length_ns);
+            self.operations.tidy();
             self.take_slice(view);
             self.match_and_replay(view, 0);
             self.relieve(view);
@@ -264,7 +269,7 @@ impl Waits {
             operations: &mut self.operations,
             lanes: &mut self.lanes,
             collectives: &mut self.collectives,
-            span: stretch.is_seen.then(|| spans.len() as u32 - 1),
+            span: (spans.len() as u32).wrapping_sub(1),
             threads: &mut self.replay.threads,
             view,
             changes: Vec::new(),
@@ -274,7 +279,7 @@ impl Waits {
         }
         for thread in &mut self.replay.threads {
             let process = &self.processes.list[thread.process as usize];
-            thread.began_ns = process.initialised_ns.unwrap_or(process.probed_ns);
+            thread.clock.began_ns = process.initialised_ns.unwrap_or(process.probed_ns);
         }
     }
 

@@ -1,6 +1,7 @@
 //! Streams the records out of a recording, as far as its chunks are whole.
 
 use std::io::Read;
+use std::sync::mpsc;
 
 use anyhow::{Result, bail, ensure};
 use mcap::records::Record as McapRecord;
@@ -13,8 +14,38 @@ use super::{Content, EVENT_CHANNEL, FORMAT, PROFILE, Record, SUMMARY_CHANNEL};
 const MAX_CHUNK_BYTES: usize = 256 << 20;
 const FOREIGN: &str = "it is not a kpx recording; name a file that `kpx-trace -o` wrote";
 
+/// Records cross from the decoding thread an interval at a time, as that is how they are analysed, or
+/// when so many bytes of them have been decoded.
+const MOST_BATCH_BYTES: usize = 16 << 20;
+
 /// Passes each record to `take`, and returns whether the file is whole.
-pub fn read(mut source: impl Read, mut take: impl FnMut(Content)) -> Result<bool> {
+pub fn read(source: impl Read + Send, take: impl FnMut(Content)) -> Result<bool> {
+    let (sender, batches) = mpsc::sync_channel(0);
+    let decode_all = move || {
+        let (mut batch, mut batch_bytes) = (Vec::new(), 0);
+        let whole = decode(source, |record, bytes| {
+            batch_bytes += bytes + size_of::<Content>();
+            let is_due = batch_bytes >= MOST_BATCH_BYTES || matches!(record, Content::Progress(_));
+            batch.push(record);
+            if is_due {
+                batch_bytes = 0;
+                sender.send(std::mem::take(&mut batch)).ok();
+            }
+        });
+        sender.send(batch).ok();
+        whole
+    };
+    std::thread::scope(|scope| {
+        let decoder = std::thread::Builder::new().spawn_scoped(scope, decode_all)?;
+        batches.into_iter().flatten().for_each(take);
+        decoder
+            .join()
+            .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
+}
+
+/// `take` is also given each record's encoded size.
+fn decode(mut source: impl Read, mut take: impl FnMut(Content, usize)) -> Result<bool> {
     let options = LinearReaderOptions::default()
         .with_prevalidate_chunk_crcs(true)
         .with_record_length_limit(MAX_CHUNK_BYTES);
@@ -54,7 +85,10 @@ pub fn read(mut source: impl Read, mut take: impl FnMut(Content)) -> Result<bool
                 if !has_header {
                     break false;
                 }
-                record.content.map(&mut take);
+                record
+                    .content
+                    .into_iter()
+                    .for_each(|content| take(content, data.len()));
             }
             // Anything else outside a chunk is a chunk whose opcode was damaged.
             Ok(McapRecord::Schema { .. } | McapRecord::Channel(_) | McapRecord::Message { .. }) => {

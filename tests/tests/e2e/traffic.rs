@@ -65,11 +65,35 @@ fn a_communicator_that_is_gone_never_gives_a_wrong_peer() {
 
 #[test]
 fn persistent_sends_count_at_each_start_or_are_unknown() {
-    let mpi = Mpi::open_mpi();
-    let report = start(&mpi, "early_request.c", 2).trace(EXACT);
+    for mpi in Mpi::debian() {
+        let report = start(&mpi, "persistent.c", 2).trace(EXACT);
+        let sent = [
+            ((0, Some(1)), [130.0, 103_000.0]),
+            ((1, Some(0)), [30.0, 600.0]),
+        ];
+        assert_eq!(reported(&report), Matrix::from(sent));
+        assert_eq!(report["matching"]["messages"]["share"], 1.0);
+    }
+    let report = start(&Mpi::open_mpi(), "early_request.c", 2).trace(EXACT);
     assert!(report.warns_of("persistent requests"));
     let rows = report["traffic"].items();
     assert!(!rows.is_empty() && rows.iter().all(|row| row["bytes"].is_null()));
+}
+
+/// Only the peers that a rank names are read from a communicator of this size.
+#[test]
+fn a_large_communicator_gives_world_ranks_too() {
+    const RANKS: usize = 66;
+    let mut job = start(&Mpi::open_mpi(), "wide_ring.c", RANKS);
+    let mut tracer = job.attach(EXACT);
+    job.stage.open("start");
+    job.reach("stop");
+    let report = tracer.interrupt();
+    let ring = (0..RANKS as u64).map(|to| (((to + 1) % RANKS as u64, Some(to)), [1.0, 4.0]));
+    assert_eq!(reported(&report), ring.collect());
+    let matching = &report["matching"];
+    assert_eq!(matching["messages"]["share"], 1.0, "{matching}");
+    assert_eq!(matching["collectives"]["share"], 1.0, "{matching}");
 }
 
 fn lammps(steps: &str) -> Command {

@@ -52,6 +52,7 @@ impl Resolved {
         self.size.saturating_add(self.remote_size)
     }
 
+    #[inline]
     pub fn world_rank(&self, peer: i32) -> Option<u32> {
         let peer = u32::try_from(peer).ok()?;
         match &self.peers {

@@ -98,12 +98,14 @@ impl Feed {
         }
     }
 
+    #[inline]
     pub fn next_start_ns(&self) -> Option<u64> {
         let gap_ns = *self.batch.gap_ns.get(self.row)?;
         Some((self.origin_ns.saturating_add(gap_ns)).clamp(self.last_end_ns, LATEST_NS))
     }
 
     /// The next call, if it starts before a time. Its requests replace the content of `changes`.
+    #[inline]
     pub fn next_before(&mut self, time_ns: u64, changes: &mut Vec<Change>) -> Option<Row> {
         let start_ns = self.next_start_ns().filter(|&start| start < time_ns)?;
         let (calls, at) = (&self.batch, self.row);
@@ -142,7 +144,9 @@ impl Feed {
             });
         }
         (self.row, self.origin_ns, self.last_end_ns) = (at + 1, row.end_ns, row.end_ns);
-        self.turn_page();
+        if self.row == calls.call.len() {
+            self.turn_page();
+        }
         Some(row)
     }
 }

@@ -1,21 +1,21 @@
 //! Turns one process's calls into operations for the matching and steps for the replay.
 
+mod collectives;
 mod messages;
 
 use rustc_hash::FxHashMap;
 
 use super::communicators::{Communicators, Local, Resolved};
 use super::feed::{Change, Envelope, Row};
-use super::kinds::{CallKind, Flow, Kinds, Role};
+use super::kinds::{CallKind, Kinds, Role};
 use super::matching::{
-    Collectives, Dependence, Lanes, NEVER, NO_OPERATION, Operation, OperationId, Operations, Point,
-    Reach, Seat, Side, Spoil, Verdict,
+    Collectives, Lanes, NEVER, NO_OPERATION, OperationId, Operations, Point, Reach, Side, Spoil,
+    Verdict,
 };
 use super::processes::{Directory, Process, ProcessIndex};
-use super::replay::{Needed, Thread};
-use super::results::WaitKind;
+use super::replay::{NO_SPAN, Needed, Thread};
 use super::sight::{Stretch, View};
-use crate::recording::{NO_PEER, Outcome, RequestChange, UNKNOWN_PEER};
+use crate::recording::{Outcome, RequestChange, UNKNOWN_PEER};
 use crate::runtimes::calls::Mode;
 
 /// No library makes a smaller message wait for its receiver.
@@ -109,8 +109,8 @@ pub struct Shared<'a> {
     pub collectives: &'a mut Collectives,
     pub threads: &'a mut [Thread],
     pub view: View,
-    /// The replay's number for the present stretch in which everything is seen.
-    pub span: Option<u32>,
+    /// The replay's number for the latest stretch in which everything is seen.
+    pub span: u32,
     pub changes: Vec<Change>,
 }
 
@@ -189,10 +189,14 @@ impl<'a> Intake<'a, '_> {
         if is_followed {
             (self.shared.operations).share_call(needed.operations, needed.is_unknown);
             let own = &mut self.shared.threads[thread as usize];
-            own.leads |= !std::mem::replace(&mut self.process.has_communicated, true);
+            own.clock.leads |= !std::mem::replace(&mut self.process.has_communicated, true);
             let is_timed = row.outcome != Outcome::Unfinished;
-            let span = self.shared.span.filter(|_| is_spanned && is_timed);
-            own.add_step(row, needed, is_seen, span);
+            let span = if is_spanned && is_timed {
+                self.shared.span
+            } else {
+                NO_SPAN
+            };
+            own.add_step(row, &needed, is_seen, span);
         }
         if self.process.requests.pending.len() > MOST_REQUESTS {
             self.process.requests.abandon(self.shared.operations);
@@ -201,6 +205,7 @@ impl<'a> Intake<'a, '_> {
     }
 
     /// Whether the call is in an unbroken sequence of its kind.
+    #[inline]
     fn follows(&self, stretch: Stretch, row: &Row) -> bool {
         stretch.sees(row.start_ns, row.start_ns) && row.start_ns >= self.process.probed_ns
     }
@@ -256,6 +261,7 @@ impl<'a> Intake<'a, '_> {
         }
     }
 
+    #[inline]
     fn post(&mut self, arguments: Arguments, row: &Row, entry: Point) -> Posting {
         match arguments.role {
             Role::Message { send, receives } => {
@@ -279,6 +285,7 @@ impl<'a> Intake<'a, '_> {
     }
 
     /// Request 0 is one that cannot be followed.
+    #[inline]
     fn await_completion(&mut self, request: u64, posting: Posting, row: &Row) {
         let unfollowed = if request != 0 && self.follows(self.shared.view.messages, row) {
             self.process.requests.pending.insert(request, posting)
@@ -343,6 +350,7 @@ impl<'a> Intake<'a, '_> {
         }
     }
 
+    #[inline]
     fn complete(
         &mut self,
         posting: Posting,
@@ -366,6 +374,7 @@ impl<'a> Intake<'a, '_> {
     }
 
     /// Makes the call one that completes an operation.
+    #[inline]
     fn attach(&mut self, id: OperationId, row: &Row, entry: Point, needed: &mut Needed) {
         let operation = &mut self.shared.operations[id];
         (operation.blocked_ns, operation.end_ns) = (row.start_ns, row.end_ns);
@@ -385,6 +394,7 @@ impl<'a> Intake<'a, '_> {
     }
 
     /// The communicator, if its handle can be trusted at this call.
+    #[inline]
     fn communicator(&self, id: u32, row: &Row) -> Option<(&'a Local, &'a Resolved)> {
         let local = self.locals.get(&id)?;
         let resolved = local.resolved.as_ref()?;
@@ -398,6 +408,7 @@ impl<'a> Intake<'a, '_> {
     }
 
     /// Whether all of the process's calls on the communicator have been counted.
+    #[inline]
     fn follows_no_gap(&self, local: &Local, is_world: bool, stretch: Stretch) -> bool {
         let process = &self.process;
         let born_ns = if is_world {
@@ -427,74 +438,5 @@ impl<'a> Intake<'a, '_> {
                 to_ns,
             }),
         }
-    }
-
-    fn post_collective(&mut self, flow: Flow, row: &Row, entry: Point) -> Posting {
-        let stretch = self.shared.view.collectives;
-        if !self.follows(stretch, row) {
-            return Posting::UNKNOWN;
-        }
-        self.shared.collectives.tally.seen += 1;
-        let Some((local, resolved, communicator)) = (self.communicator(row.communicator, row))
-            .and_then(|(local, resolved)| Some((local, resolved, resolved.identity?)))
-        else {
-            self.spoil(Reach::OtherCommunicators, row.start_ns, row.end_ns);
-            return Posting::UNKNOWN;
-        };
-        let is_inter = resolved.remote_size > 0;
-        let root = u32::try_from(row.send.peer).ok().filter(|_| !is_inter);
-        let side = Side::Collective(dependence(flow, row, resolved));
-        let mut operation = Operation::new(side, entry, row.end_ns);
-        operation.is_shared = resolved.members() > 2 && side != Side::Collective(Dependence::Root);
-        operation.source = root.unwrap_or(u32::MAX);
-        (operation.tag, operation.bytes) = (row.call as i32, row.receive.bytes);
-        operation.follows_no_gap = self.follows_no_gap(local, resolved.is_world, stretch);
-        let seat = Seat {
-            communicator,
-            is_world: resolved.is_world,
-            process: self.index,
-            place: (resolved.is_second_group, resolved.rank),
-            members: resolved.members(),
-        };
-        let shared = &mut *self.shared;
-        let outgoing = shared.operations.add(operation);
-        let traced = || resolved.traced(self.process, shared.directory);
-        (shared.collectives).enter(seat, outgoing, traced, shared.operations);
-        Posting {
-            outgoing,
-            ..Posting::NOTHING
-        }
-    }
-}
-
-fn dependence(flow: Flow, row: &Row, communicator: &Resolved) -> Dependence {
-    let is_inter = communicator.remote_size > 0;
-    let root = row.send.peer;
-    // The recording has no number for `MPI_ROOT`.
-    let is_root = match is_inter {
-        true => root == UNKNOWN_PEER,
-        false => u32::try_from(root) == Ok(communicator.rank),
-    };
-    let obtains_data = row.receive.bytes > 0 && row.outcome != Outcome::Failed;
-    let everyone = |kind, surely: bool| Dependence::Everyone {
-        surely: surely && !is_inter && row.outcome != Outcome::Failed,
-        kind,
-    };
-    match flow {
-        Flow::Unknown => Dependence::Unknown,
-        Flow::Barrier => everyone(WaitKind::WaitAtCollective, true),
-        Flow::AmongAll => everyone(WaitKind::WaitAtCollective, obtains_data),
-        Flow::AmongSome => everyone(WaitKind::WaitAtCollective, false),
-        Flow::Prefix if obtains_data => Dependence::LowerRanks,
-        Flow::Prefix => everyone(WaitKind::WaitAtCollective, false),
-        _ if root == NO_PEER => Dependence::Nobody,
-        Flow::ToRoot { needs_all } if is_root => {
-            everyone(WaitKind::EarlyReduce, needs_all && obtains_data)
-        }
-        Flow::FromRoot if !is_root && obtains_data && !is_inter => Dependence::Root,
-        Flow::FromRoot if !is_root => everyone(WaitKind::LateBroadcast, false),
-        // What is left only sends.
-        _ if (0..NEVER_BLOCKING_BYTES).contains(&row.send.bytes) => Dependence::Nobody,
-        _ => everyone(WaitKind::LateReceiver, false),
     }
 }

@@ -165,6 +165,7 @@ impl Kinds {
         Self(names.iter().map(|name| CallKind::named(name)).collect())
     }
 
+    #[inline]
     pub fn of(&self, call: u32) -> CallKind {
         let found = self.0.get((call as usize).wrapping_sub(1));
         found.copied().unwrap_or(CallKind::OPAQUE)

@@ -5,16 +5,21 @@
 
 mod blame;
 mod critical_path;
+mod site;
+mod step;
 mod thread;
 mod track;
 
 pub use blame::{Doing, Origin, Origins};
 pub use critical_path::PathTimes;
-pub use thread::{Cause, Needed, SMALL_MESSAGE_BYTES, SiteTimes, Thread};
+pub use site::{Cause, SiteTimes};
+pub use step::{NO_SPAN, Needed};
+pub use thread::{SMALL_MESSAGE_BYTES, Thread};
 
-use self::thread::{Gathered, Step};
+use self::step::Step;
+use self::thread::PastWait;
 use super::matching::{
-    Collectives, Dependence, Lanes, NO_OPERATION, Operations, Point, Side, Verdict,
+    Collectives, Dependence, Lanes, NO_OPERATION, OperationId, Operations, Point, Side, Verdict,
 };
 use super::results::WaitKind;
 use super::sight::Gaps;
@@ -22,7 +27,7 @@ use super::sight::Gaps;
 /// The probes cannot resolve a shorter wait.
 const SHORTEST_WAIT_NS: u64 = 1_000;
 /// Steps that a thread keeps for its messages that are still in flight.
-const KEPT_STEPS: usize = 64;
+const KEPT_STEPS: usize = 32;
 
 /// A stretch in which all calls were seen.
 #[derive(Clone, Copy)]
@@ -84,6 +89,7 @@ impl Replay {
         }
     }
 
+    /// Runs a thread until it has entered a step, or as far as it can.
     fn advance(
         &mut self,
         index: u32,
@@ -92,26 +98,29 @@ impl Replay {
     ) -> Result<(), Halt> {
         loop {
             let thread = &mut self.threads[index as usize];
-            let (number, step) = thread.enter(&mut self.spans).ok_or(Halt::Stalled)?;
-            if until_step == Some(number) {
+            let has_step = thread.go_on(&mut self.spans);
+            if until_step.is_some_and(|step| !thread.is_before(step)) {
                 return Ok(());
             }
-            while let id = self.threads[index as usize].gathered.remaining
-                && id != NO_OPERATION
-            {
-                let mut gathered = self.threads[index as usize].gathered;
-                let operation = &matches.operations[id];
-                let (next, verdict, side) = (operation.next, operation.verdict, operation.side);
-                self.gather((verdict, side), &step, &mut gathered, matches)?;
-                matches.operations.release(id);
-                gathered.remaining = next;
-                self.threads[index as usize].gathered = gathered;
+            if !has_step {
+                return Err(Halt::Stalled);
             }
-            self.leave(index, &step);
+            let step = thread.step();
+            let (times_ns, mut id) = ([step.start_ns, step.end_ns], step.operations);
+            while id != NO_OPERATION {
+                let is_known = self.follow(index, id, times_ns, matches)?;
+                let step = self.threads[index as usize].step();
+                step.is_unknown |= !is_known;
+                step.operations = matches.operations[id].next;
+                matches.operations.release(id);
+                id = step.operations;
+            }
+            self.leave(index);
         }
     }
 
     /// The step at an entry, once the replay has come to it; `None` if it is no longer kept.
+    #[inline]
     fn step_at(&self, entry: Point) -> Result<Option<&Step>, Halt> {
         let thread = &self.threads[entry.thread as usize];
         // Calls that wait for each other in a circle are not those of a real run.
@@ -121,64 +130,78 @@ impl Replay {
         Ok(thread.entered_step(entry.step))
     }
 
-    fn gather(
-        &self,
-        (verdict, side): (Verdict, Side),
-        step: &Step,
-        gathered: &mut Gathered,
+    /// Makes a thread's present step, which has these times, depend on the partners of one of its
+    /// operations. Returns whether they are known.
+    #[inline]
+    fn follow(
+        &mut self,
+        index: u32,
+        id: OperationId,
+        times_ns @ [start_ns, end_ns]: [u64; 2],
         matches: &mut Matches,
-    ) -> Result<(), Halt> {
-        match (verdict, side) {
+    ) -> Result<bool, Halt> {
+        let operation = &matches.operations[id];
+        match (operation.verdict, operation.side) {
+            (Verdict::Partner { entry, kind, binds }, _) => {
+                self.depend(index, (entry, kind), binds, times_ns)?;
+            }
             (Verdict::Clear, _) => {}
-            (Verdict::Queued(lane), _) if matches.lanes.is_clear(lane, step.end_ns) => {}
-            (Verdict::Pending | Verdict::Queued(_), _) if step.end_ns >= matches.overdue_ns => {
+            (Verdict::Queued(lane), _) if matches.lanes.is_clear(lane, end_ns) => {}
+            (Verdict::Pending | Verdict::Queued(_), _) if end_ns >= matches.overdue_ns => {
                 return Err(Halt::Stalled);
             }
-            (Verdict::Partner { entry, kind, binds }, _) => {
-                self.depend(entry, kind, binds, step, gathered)?;
-            }
-            (Verdict::Members(index), Side::Collective(Dependence::Everyone { surely, kind })) => {
-                let instance = matches.collectives.instance(index);
-                let begun = (instance.entries).partition_point(|it| it.time_ns <= step.end_ns);
+            (
+                Verdict::Members(members),
+                Side::Collective(Dependence::Everyone { surely, kind }),
+            ) => {
+                let instance = matches.collectives.instance(members);
+                let begun = match instance.entries.last() {
+                    Some(last) if last.time_ns <= end_ns => instance.entries.len(),
+                    _ => (instance.entries).partition_point(|it| it.time_ns <= end_ns),
+                };
                 let Some(&last) = instance.entries[..begun].last() else {
-                    return Ok(());
+                    return Ok(true);
                 };
                 // A member that is not known may have come later still, unless little time is left.
-                let waited_ns = last.time_ns.saturating_sub(step.start_ns);
-                if !instance.is_whole && waited_ns < step.end_ns - last.time_ns {
-                    gathered.is_unknown = true;
-                    return Ok(());
+                if !instance.is_whole
+                    && last.time_ns.saturating_sub(start_ns) < end_ns - last.time_ns
+                {
+                    return Ok(false);
                 }
                 while surely && instance.reached < begun {
                     let member = self.step_at(instance.entries[instance.reached])?;
                     instance.ideal_ns = instance.ideal_ns.max(member.map_or(0, |it| it.ideal_ns));
                     instance.reached += 1;
                 }
-                self.depend(last, kind, false, step, gathered)?;
+                self.depend(index, (last, kind), false, times_ns)?;
                 if surely {
-                    gathered.ideal_ns = gathered.ideal_ns.max(instance.ideal_ns);
+                    self.threads[index as usize]
+                        .clock
+                        .wait_until(instance.ideal_ns);
                 }
             }
-            _ => gathered.is_unknown = true,
+            _ => return Ok(false),
         }
-        Ok(())
+        Ok(true)
     }
 
+    /// A partner that does not bind the step counts only if it really was waited for.
+    #[inline]
     fn depend(
-        &self,
-        entry: Point,
-        kind: WaitKind,
+        &mut self,
+        index: u32,
+        (entry, kind): (Point, WaitKind),
         binds: bool,
-        step: &Step,
-        gathered: &mut Gathered,
+        [start_ns, end_ns]: [u64; 2],
     ) -> Result<(), Halt> {
-        let waited = entry.time_ns > step.start_ns;
-        if entry.time_ns > step.end_ns || !waited && !binds {
+        let waited = entry.time_ns > start_ns;
+        if entry.time_ns > end_ns || !waited && !binds {
             return Ok(());
         }
-        let partner = self.step_at(entry)?;
-        gathered.ideal_ns = gathered.ideal_ns.max(partner.map_or(0, |it| it.ideal_ns));
-        let latest = &mut gathered.latest[usize::from(kind == WaitKind::LateReceiver)];
+        let ideal_ns = self.step_at(entry)?.map_or(0, |partner| partner.ideal_ns);
+        let thread = &mut self.threads[index as usize];
+        thread.clock.wait_until(ideal_ns);
+        let latest = &mut thread.latest[usize::from(kind == WaitKind::LateReceiver)];
         if waited && latest.is_none_or(|(other, _)| other.time_ns < entry.time_ns) {
             *latest = Some((entry, kind));
         }
@@ -186,26 +209,36 @@ impl Replay {
     }
 
     /// A call that both receives and sends waits for data first, and for its receivers only beyond that.
-    fn leave(&mut self, index: u32, step: &Step) {
-        let gathered = self.threads[index as usize].gathered;
-        let (mut from_ns, mut waited_ns) = (step.start_ns, 0);
-        for (entry, kind) in gathered.latest.into_iter().flatten() {
-            if entry.time_ns < from_ns + SHORTEST_WAIT_NS {
+    fn leave(&mut self, index: u32) {
+        let (mut from_ns, mut waited_ns) = (self.threads[index as usize].step().start_ns, 0);
+        for role in 0..2 {
+            let latest = self.threads[index as usize].latest[role].take();
+            let Some((entry, kind)) =
+                latest.filter(|it| it.0.time_ns >= from_ns + SHORTEST_WAIT_NS)
+            else {
                 continue;
-            }
-            let time_ns = step.time_in_calls_ns(from_ns, entry.time_ns);
+            };
             let blame =
                 (self.origins).explain(&self.threads, index, (from_ns, entry), self.settled_ns);
             let partner = self.threads[entry.thread as usize].entered_step(entry.step);
-            let partner_inside_ns = partner.map(|it| it.inside_ns);
+            let peer_inside_ns = partner.map(|it| it.inside_ns);
             let thread = &mut self.threads[index as usize];
-            thread.note_wait((from_ns, entry), partner_inside_ns, blame);
-            if step.is_seen {
-                thread.sites[step.site as usize].add_wait(kind, entry.thread, blame, time_ns);
+            let step = thread.step();
+            let time_ns = step.time_in_calls_ns(from_ns, entry.time_ns);
+            if let Some(site) = step.is_seen.then_some(step.site as usize) {
+                thread.sites[site].add_wait(kind, entry.thread, &blame, time_ns);
             }
+            thread.waits.push(PastWait {
+                from_ns,
+                to_ns: entry.time_ns,
+                peer: entry.thread,
+                inside_ns: thread.clock.inside_ns,
+                peer_inside_ns,
+                blame,
+            });
             (from_ns, waited_ns) = (entry.time_ns, waited_ns + time_ns);
         }
-        self.threads[index as usize].leave(step, from_ns, waited_ns, self.call_cost_ns);
+        self.threads[index as usize].leave(from_ns, waited_ns);
     }
 
     /// The earliest end of a call that the replay has not got past.

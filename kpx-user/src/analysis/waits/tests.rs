@@ -16,7 +16,7 @@ use super::results::{Activity, WaitKind};
 use crate::analysis::Analysis;
 use crate::analysis::report::Report;
 use crate::recording::absence::Reason;
-use crate::recording::{Absence, Content, Record, Timeline};
+use crate::recording::{Absence, Content, Outcome, Record, RequestChange, Timeline, UNKNOWN_PEER};
 
 const MS: u64 = 1_000_000;
 
@@ -163,13 +163,17 @@ fn message(name: &'static str, peer: i32, [from, to]: [u64; 2]) -> Call {
     call
 }
 
-fn report_on(mut calls: Vec<Vec<Call>>, timelines: Vec<Timeline>) -> Report {
+fn whole_run(mut calls: Vec<Vec<Call>>) -> Vec<Content> {
     for calls in &mut calls {
         calls.insert(0, Call::new("MPI_Init", START_NS, START_NS));
         let end_ns = calls.last().unwrap().end_ns;
         calls.push(Call::new("MPI_Finalize", end_ns, end_ns));
     }
-    let mut records = Plan::whole(&calls).record(&calls, &mut Random(0));
+    Plan::whole(&calls).record(&calls, &mut Random(0))
+}
+
+fn report_on(calls: Vec<Vec<Call>>, timelines: Vec<Timeline>) -> Report {
+    let mut records = whole_run(calls);
     let first_calls = records
         .iter()
         .position(|it| matches!(it, Content::Calls(_)))
@@ -305,34 +309,75 @@ fn what_is_kept_does_not_grow_with_the_run() {
     };
     assert_eq!(most_kept(500), most_kept(5000));
 }
-// DEBUG
+
+/// ```text
+/// rank 0  |work                     |send
+/// rank 1  |receive |test|test| … |test|test
+/// ```
 #[test]
-#[ignore]
-fn debug_histories() {
-    let only: Option<u64> = std::env::var("SEED").ok().map(|it| it.parse().unwrap());
-    let cuts = std::env::var("WHOLE").is_err();
-    let mut sums = [0, 0];
-    for seed in only.map_or(seeds(), |it| it..it + 1) {
-        let random = &mut Random(seed);
-        let history = history(random, true);
-        let plan = if cuts { Plan::with_cuts(&history.calls, random) } else { Plan::whole(&history.calls) };
-        let waits = analyse(plan.record(&history.calls, random)).waits;
-        let entry = |point: Point| -> Entry { (waits.replay.threads[point.thread as usize].process as usize, point.time_ns) };
-        let wrong: Vec<_> = waits.operations.pairs.iter().map(|it| it.map(entry)).filter(|[a, b]| match history.instances.get(a) { Some(i) => history.instances[b] != *i, None => history.pairs.get(a) != Some(b) }).collect();
-        let contra = [waits.lanes.tally, waits.collectives.tally].map(|it| it.contradictions);
-        sums = [sums[0] + waits.lanes.tally.matched, sums[1] + waits.lanes.tally.seen];
-        if !wrong.is_empty() || contra != [0, 0] {
-            let show = |e: &Entry| history.calls[e.0].iter().find(|c| c.start_ns == e.1).map(|c| format!("{} {} c{} {:?}", e.0, c.name, c.communicator, (c.send.tag, c.receive.peer, c.receive.tag)));
-            println!("seed {seed} wrong {} contra {contra:?} {:?} {:?}", wrong.len(), wrong.first(), wrong.first().map(|it| it.each_ref().map(show)));
+fn a_tight_loop_of_tests_is_a_wait() {
+    let request = |change| {
+        vec![(
+            1,
+            change,
+            Envelope {
+                peer: UNKNOWN_PEER,
+                tag: 0,
+                bytes: 0,
+            },
+        )]
+    };
+    let mut receive = message("MPI_Recv", 0, [1, 1]);
+    (receive.name, receive.requests) = ("MPI_Irecv", request(RequestChange::Posted));
+    let test = |time: u64| {
+        let mut test = Call::new(
+            "MPI_Test",
+            START_NS + time * MS,
+            START_NS + time * MS + MS / 2,
+        );
+        match time {
+            ..42 => test.outcome = Outcome::NothingYet,
+            _ => test.requests = request(RequestChange::Completed),
         }
-        if only.is_some() {
-            println!("PLAN {} {} {:?}", plan.attach_ns, plan.detach_ns, plan.cuts.iter().map(|it| it.0).collect::<Vec<_>>());
-            let mut all: Vec<_> = history.calls.iter().enumerate().flat_map(|(r, c)| c.iter().map(move |c| (c.start_ns, r, c))).collect();
-            all.sort_by_key(|it| it.0);
-            for (t, r, c) in all {
-                println!("L {t} +{} r{r} {} c{} s{:?} r{:?} {:?} true{:?} got{:?}", c.end_ns - t, c.name, c.communicator, (c.send.peer, c.send.tag), (c.receive.peer, c.receive.tag), c.requests.iter().map(|it| (it.0, it.1 as i32, it.2.peer)).collect::<Vec<_>>(), history.pairs.get(&(r, t)), waits.operations.pairs.iter().map(|it| it.map(entry)).find(|it| it[0] == (r, t)).map(|it| it[1]));
-            }
+        test
+    };
+    let calls = [
+        vec![message("MPI_Send", 1, [42, 42])],
+        [receive].into_iter().chain((2..=42).map(test)).collect(),
+    ];
+    let mut records = whole_run(calls.to_vec());
+    for record in &mut records {
+        match record {
+            Content::Calls(calls) => calls.location.fill(1),
+            Content::Interval(interval) => interval.sites.iter_mut().for_each(|it| it.location = 1),
+            _ => {}
         }
     }
-    println!("{sums:?}");
+    let time = analyse(records).report(true).waits.mpi_time;
+    assert_eq!([time.waiting_s, time.polling_s].map(milliseconds), [20, 0]);
+}
+
+/// Two threads of rank 0 are in a send with the same tag at once, and later one after the other.
+#[test]
+fn sends_of_two_threads_match_only_if_their_order_is_known() {
+    let sends = [[[1, 5], [10, 11]], [[2, 4], [13, 14]]];
+    let receives = [[0, 6], [7, 8], [9, 12], [13, 15]];
+    let of_thread = |times: [[u64; 2]; 2]| {
+        let receives = receives.map(|it| message("MPI_Recv", 0, it)).to_vec();
+        whole_run(vec![
+            times.map(|it| message("MPI_Send", 1, it)).to_vec(),
+            receives,
+        ])
+    };
+    let [mut records, others] = sends.map(of_thread);
+    let mut second = others
+        .into_iter()
+        .find(|it| matches!(it, Content::Calls(_)))
+        .unwrap();
+    if let Content::Calls(calls) = &mut second {
+        calls.tid += 100;
+    }
+    records.insert(records.len() - 1, second);
+    let matching = analyse(records).report(true).waits.matching.messages;
+    assert_eq!((matching.seen, matching.matched), (8, 4));
 }

@@ -18,6 +18,7 @@ enum Source {
 }
 
 impl Intake<'_, '_> {
+    #[inline]
     pub(super) fn post_messages(
         &mut self,
         arguments: Arguments,
@@ -104,6 +105,7 @@ impl Intake<'_, '_> {
         }
     }
 
+    #[inline]
     fn source(&self, communicator: &Resolved, peer: i32) -> Source {
         let find = |rank| self.shared.directory.find(self.process.job, rank);
         match communicator.world_rank(peer) {
@@ -187,6 +189,7 @@ impl Intake<'_, '_> {
         self.attach(id, row, entry, needed);
     }
 
+    #[inline]
     fn claim_peek(&mut self, communicator: u32, envelope: Envelope) -> Option<u32> {
         let (requests, operations) = (&mut self.process.requests, &mut *self.shared.operations);
         let (id, peeked_communicator, peer) = requests.peeked?;
@@ -197,6 +200,7 @@ impl Intake<'_, '_> {
         requests.peeked.take().map(|_| id)
     }
 
+    #[inline]
     pub(super) fn take_status(&mut self, posting: Posting, status: Option<Envelope>, row: &Row) {
         let status = status.filter(|_| posting.has_status);
         let receive = &mut self.shared.operations[posting.receive];

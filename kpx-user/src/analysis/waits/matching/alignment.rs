@@ -115,7 +115,11 @@ pub fn bound(own: &Sequence, other: &Sequence, needs: Needs) -> Option<isize> {
 
 /// When the queue was empty, if the partners of `own` do `lead` by as much as they can: at the end of
 /// each call during which its partner began.
-pub fn empty_times_ns<'a>(own: &'a Sequence, other: &'a Sequence, lead: isize) -> impl Iterator<Item = u64> {
+pub fn empty_times_ns<'a>(
+    own: &'a Sequence,
+    other: &'a Sequence,
+    lead: isize,
+) -> impl Iterator<Item = u64> {
     latest_partners(own, other, Needs::Surely).filter_map(move |(place, latest, mark)| {
         let partner = other.marks.get(usize::try_from(latest).ok()?)?;
         (latest - place == lead && partner.posted_ns > mark.blocked_ns).then_some(mark.end_ns)
@@ -143,7 +147,11 @@ fn evidence(own: &Sequence, other: &Sequence, lead: isize, preempted_ns: Preempt
             .filter(|_| idle_ns / 2 < after_ns)
             .unwrap_or((idle_ns, after_ns));
         if idle_ns / 2 >= after_ns {
-            let most_bits = if mark.is_shared { MOST_BITS_IF_SHARED } else { MOST_BITS_OF_ONE };
+            let most_bits = if mark.is_shared {
+                MOST_BITS_IF_SHARED
+            } else {
+                MOST_BITS_OF_ONE
+            };
             bits += (idle_ns as f64 / after_ns as f64).log2().min(most_bits);
         } else if after_ns > transfer_ns && !mark.is_shared {
             bits = (bits - MISFIT_BITS).max(0.0);

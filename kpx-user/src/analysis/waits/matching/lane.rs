@@ -81,6 +81,7 @@ impl Lane {
         self.sends.is_empty() && self.receives.is_empty()
     }
 
+    #[inline]
     pub fn push(&mut self, id: OperationId, is_threaded: bool, operations: &mut Operations) {
         let new = &operations[id];
         let is_receive = new.side == Side::Receive;

@@ -70,6 +70,7 @@ pub struct Lanes {
 }
 
 impl Lanes {
+    #[inline]
     fn pooled(&self, address: Address) -> Address {
         if self.pooling.is_empty() {
             return address;
@@ -90,25 +91,11 @@ impl Lanes {
         }
     }
 
+    #[inline]
     fn lane(&mut self, address: Address, is_world: bool) -> u32 {
         let address = self.pooled(address);
-        let index = *self.by_address.entry(address).or_insert_with(|| {
-            let is_spoiled = |tag| {
-                (self.spoiled_tags).contains(&(address.communicator, address.destination, tag))
-            };
-            let state = if is_spoiled(address.tag) || is_spoiled(ANY) {
-                State::Lost
-            } else {
-                State::Fresh
-            };
-            let lane = Lane::new(address, is_world, state);
-            if let Some(index) = self.free.pop() {
-                self.lanes[index as usize] = lane;
-                return index;
-            }
-            self.lanes.push(lane);
-            self.lanes.len() as u32 - 1
-        });
+        let known = self.by_address.get(&address).copied();
+        let index = known.unwrap_or_else(|| self.add_lane(address, is_world));
         let lane = &mut self.lanes[index as usize];
         lane.was_used = true;
         if !std::mem::replace(&mut lane.is_active, true) {
@@ -117,7 +104,27 @@ impl Lanes {
         index
     }
 
+    #[cold]
+    fn add_lane(&mut self, address: Address, is_world: bool) -> u32 {
+        let is_spoiled =
+            |tag| (self.spoiled_tags).contains(&(address.communicator, address.destination, tag));
+        let state = if is_spoiled(address.tag) || is_spoiled(ANY) {
+            State::Lost
+        } else {
+            State::Fresh
+        };
+        let lane = Lane::new(address, is_world, state);
+        let index = self.free.pop().unwrap_or(self.lanes.len() as u32);
+        match self.lanes.get_mut(index as usize) {
+            Some(slot) => *slot = lane,
+            None => self.lanes.push(lane),
+        }
+        self.by_address.insert(address, index);
+        index
+    }
+
     /// `place` counts the messages between the same two ranks since the last gap.
+    #[inline]
     pub fn send(
         &mut self,
         (address, is_world): (Address, bool),
@@ -134,6 +141,7 @@ impl Lanes {
         operations[id].verdict = Verdict::Queued(index);
     }
 
+    #[inline]
     pub fn receive(
         &mut self,
         posted: Posted,

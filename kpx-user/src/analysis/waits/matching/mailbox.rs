@@ -29,6 +29,7 @@ pub struct Mailbox {
 }
 
 impl Mailbox {
+    #[inline]
     pub fn post(&mut self, operation: OperationId, communicator: Identity, is_world: bool) {
         self.posted.push(Posted {
             operation,
@@ -87,7 +88,8 @@ impl Mailbox {
             }
             let filter = (posted.communicator, receive.source, receive.tag);
             let is_held = receive.end_ns == UNDER_WAY
-                || Self::first_rival_ns(&self.held_ns, filter).is_some();
+                || !self.held_ns.is_empty()
+                    && Self::first_rival_ns(&self.held_ns, filter).is_some();
             if is_held {
                 self.held_ns.entry(filter).or_insert(receive.posted.time_ns);
             } else {

@@ -92,6 +92,7 @@ pub struct Operation {
 }
 
 impl Operation {
+    #[inline]
     pub fn new(side: Side, posted: Point, posted_until_ns: u64) -> Self {
         Self {
             side,
@@ -114,6 +115,7 @@ impl Operation {
     }
 
     /// Whether a receive can have taken a send, as far as their sizes tell.
+    #[inline]
     pub fn has_room_for(&self, send: &Self) -> bool {
         self.bytes < 0
             || send.bytes < 0
@@ -127,6 +129,8 @@ impl Operation {
 pub struct Operations {
     slots: Vec<Operation>,
     free: Vec<OperationId>,
+    /// Since they were last tidied.
+    added: usize,
     /// The instances of collectives that operations have stopped referring to.
     pub left_instances: Vec<u32>,
     /// The sends and receives that were paired, for the tests to check.
@@ -135,7 +139,9 @@ pub struct Operations {
 }
 
 impl Operations {
+    #[inline]
     pub fn add(&mut self, operation: Operation) -> OperationId {
+        self.added += 1;
         if let Some(id) = self.free.pop() {
             self[id] = operation;
             return id;
@@ -144,6 +150,19 @@ impl Operations {
         self.slots.len() as OperationId - 1
     }
 
+    /// Has the free slots used in order, so that a process's operations lie together in memory.
+    pub fn tidy(&mut self) {
+        if self.free.len() < self.slots.len() / 2 || self.added < self.slots.len() / 8 {
+            return;
+        }
+        let mut is_free = vec![false; self.slots.len()];
+        (self.free.drain(..)).for_each(|id| is_free[id as usize] = true);
+        let ids = (0..self.slots.len() as OperationId).rev();
+        self.free.extend(ids.filter(|&id| is_free[id as usize]));
+        self.added = 0;
+    }
+
+    #[inline]
     pub fn release(&mut self, id: OperationId) {
         let operation = &mut self.slots[id as usize];
         operation.holders -= 1;
@@ -156,6 +175,7 @@ impl Operations {
     }
 
     /// Notes whether a call, given the first of its operations, depends on several things.
+    #[inline]
     pub fn share_call(&mut self, mut id: OperationId, has_others: bool) {
         if id != NO_OPERATION && (has_others || self[id].next != NO_OPERATION) {
             while id != NO_OPERATION {
@@ -166,11 +186,13 @@ impl Operations {
     }
 
     /// Gives the verdict, and lets go for the matching.
+    #[inline]
     pub fn decide(&mut self, id: OperationId, verdict: Verdict) {
         self[id].verdict = verdict;
         self.release(id);
     }
 
+    #[inline]
     pub fn pair(&mut self, send: OperationId, receive: OperationId) {
         let (sent, received) = (self[send].posted, self[receive].posted);
         #[cfg(test)]
@@ -198,12 +220,14 @@ impl Operations {
 impl Index<OperationId> for Operations {
     type Output = Operation;
 
+    #[inline]
     fn index(&self, id: OperationId) -> &Operation {
         &self.slots[id as usize]
     }
 }
 
 impl IndexMut<OperationId> for Operations {
+    #[inline]
     fn index_mut(&mut self, id: OperationId) -> &mut Operation {
         &mut self.slots[id as usize]
     }

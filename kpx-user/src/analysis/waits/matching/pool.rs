@@ -190,7 +190,9 @@ impl Lane {
             let ended = right.marks.partition_point(|it| it.end_ns <= time_ns);
             time_ns < known.receives_ns && posted_ns.partition_point(|&it| it <= time_ns) == ended
         };
-        let Some(empty_ns) = alignment::empty_times_ns(&right, &left, found.offset).find(is_at_rest) else {
+        let Some(empty_ns) =
+            alignment::empty_times_ns(&right, &left, found.offset).find(is_at_rest)
+        else {
             return;
         };
         let has_ended = |&id: &OperationId| operations[id].end_ns <= empty_ns;

@@ -54,8 +54,8 @@ pub struct Origin {
 pub struct Blame([(u32, f32); KEPT_ORIGINS]);
 
 impl Blame {
-    pub fn shares(self) -> impl Iterator<Item = (u32, f32)> {
-        self.0.into_iter().take_while(|&(_, share)| share > 0.0)
+    pub fn shares(&self) -> impl Iterator<Item = (u32, f32)> {
+        self.0.iter().copied().take_while(|&(_, share)| share > 0.0)
     }
 
     fn largest(amounts: &mut [(u32, f32)]) -> Self {
@@ -94,7 +94,7 @@ struct Lap<'a> {
     thread: &'a Thread,
     to_ns: u64,
     waited_ns: u64,
-    /// `Step::inside_ns` at its start, if known.
+    /// `Clock::inside_ns` at its start, if known.
     inside_from_ns: Option<u64>,
 }
 
@@ -161,7 +161,7 @@ impl Origins {
         if own_ns > 0 {
             self.excess.clear();
             self.compare(slow, start_ns, step.map(|step| step.inside_ns), 1.0);
-            self.compare(early, start_ns, Some(early.thread.inside_ns), -1.0);
+            self.compare(early, start_ns, Some(early.thread.clock.inside_ns), -1.0);
             let passed_on_ns: f32 = self.amounts.iter().map(|it| it.1).sum();
             let more_ns: f32 = self.excess.iter().map(|it| it.1.max(0.0)).sum();
             let waited = (late.time_ns - from_ns) as f32 / (own_ns as f32 + passed_on_ns);
@@ -187,7 +187,7 @@ impl Origins {
     /// Returns when the threads were last in step, and notes the causes of the late one's waits since.
     fn look_back(&mut self, laps: &mut [Lap; 2], threads: [u32; 2], floor_ns: u64) -> u64 {
         let latest_ns = laps[1].to_ns;
-        let floor_ns = (floor_ns.max(laps[0].thread.began_ns)).min(latest_ns);
+        let floor_ns = (floor_ns.max(laps[0].thread.clock.began_ns)).min(latest_ns);
         let mut pasts = [0, 1].map(|side| {
             let lap = &laps[side];
             lap.thread.waits.back_from(lap.to_ns).peekable()

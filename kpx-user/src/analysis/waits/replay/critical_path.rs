@@ -25,7 +25,7 @@ pub struct PathTimes {
     pub absent_ns: BTreeMap<(Doing, bool), u64>,
     /// By leaf frame.
     pub samples: FxHashMap<u32, u32>,
-    /// The end of the last wait that is forgotten, and `Step::inside_ns` then.
+    /// The end of the last wait that is forgotten, and `Clock::inside_ns` then.
     anchor: (u64, u64),
 }
 
@@ -37,14 +37,15 @@ impl Replay {
             || waits > MOST_WAITS + MOST_WAITS_PER_THREAD * self.threads.len()
         {
             let is_free = |it: &Thread| it.unfinished_ns.is_none() && it.pending_end_ns().is_none();
-            let last = self.last_thread(|thread| (is_free(thread), thread.end_ns));
+            let last = self.last_thread(|thread| (is_free(thread), thread.clock.end_ns));
             self.settle_path(last, self.settled_ns + length_ns / 2, gaps);
         }
     }
 
     pub fn last_thread<Key: Ord>(&self, key: impl Fn(&Thread) -> Key) -> Option<usize> {
         let candidates = self.threads.iter().enumerate();
-        let candidates = candidates.filter(|(_, thread)| thread.leads && thread.end_ns > 0);
+        let candidates =
+            candidates.filter(|(_, thread)| thread.clock.leads && thread.clock.end_ns > 0);
         Some(candidates.max_by_key(|(_, thread)| key(thread))?.0)
     }
 
@@ -52,17 +53,21 @@ impl Replay {
     pub fn settle_path(&mut self, last: Option<usize>, until_ns: u64, gaps: &Gaps) {
         let start = |index: usize| {
             let thread = &self.threads[index];
-            (index, thread.end_ns.max(until_ns), Some(thread.inside_ns))
+            (
+                index,
+                thread.clock.end_ns.max(until_ns),
+                Some(thread.clock.inside_ns),
+            )
         };
         let mut next = last.map(start);
         while let Some((index, to_ns, inside_to_ns)) = next.filter(|it| it.1 > self.settled_ns) {
             let thread = &mut self.threads[index];
             let wait = thread.waits.back_from(to_ns - 1).next().copied();
             let (forgotten_ns, inside_ns) = thread.path.anchor;
-            let (from_ns, inside_from_ns) = wait
-                .map_or((forgotten_ns.max(thread.began_ns), inside_ns), |wait| {
-                    (wait.to_ns, wait.inside_ns)
-                });
+            let (from_ns, inside_from_ns) = wait.map_or(
+                (forgotten_ns.max(thread.clock.began_ns), inside_ns),
+                |wait| (wait.to_ns, wait.inside_ns),
+            );
             let inside_ns = inside_to_ns.map_or(0, |to| to.saturating_sub(inside_from_ns));
             let seen_ns: u64 = gaps.seen(from_ns, to_ns).map(|(from, to)| to - from).sum();
             let mpi_share = (inside_ns as f64 / seen_ns.max(1) as f64).min(1.0);
@@ -85,16 +90,15 @@ impl Replay {
 
 impl Thread {
     fn add_to_path(&mut self, (from_ns, to_ns): (u64, u64), mpi_share: f64) {
-        let mut path = std::mem::take(&mut self.path);
+        let path = &mut self.path;
         path.total_ns += to_ns - from_ns;
         path.mpi_ns += mpi_share * (to_ns - from_ns) as f64;
-        for absence in self.absences_within(from_ns, to_ns) {
+        for absence in (self.absences.after(from_ns)).take_while(|it| it.from_ns < to_ns) {
             let total_ns = (path.absent_ns.entry((absence.doing, absence.in_call))).or_default();
             *total_ns = total_ns.saturating_add(absence.overlap_ns(from_ns, to_ns));
         }
-        for sample in self.samples_within(from_ns, to_ns) {
+        for sample in (self.samples.after(from_ns)).take_while(|it| it.time_ns <= to_ns) {
             *path.samples.entry(sample.frame).or_default() += 1;
         }
-        self.path = path;
     }
 }

@@ -1,4 +1,4 @@
-//! One thread in the replay: its steps, its recent past, and its totals by call site.
+//! One thread in the replay: its steps, and its recent past.
 
 use std::collections::VecDeque;
 
@@ -7,9 +7,11 @@ use rustc_hash::FxHashMap;
 use super::Span;
 use super::blame::{Blame, Doing, Origins};
 use super::critical_path::PathTimes;
+use super::site::SiteTimes;
+use super::step::{Clock, Needed, Step, own_ns};
 use super::track::{Timed, Track};
 use crate::analysis::waits::feed::{LATEST_NS, Row};
-use crate::analysis::waits::matching::{NO_OPERATION, OperationId, Point};
+use crate::analysis::waits::matching::{NO_OPERATION, Point};
 use crate::analysis::waits::processes::ProcessIndex;
 use crate::analysis::waits::results::WaitKind;
 use crate::recording::Timeline;
@@ -17,81 +19,13 @@ use crate::recording::Timeline;
 /// A run of empty polls is a wait if the calls fill one part in so many of it.
 const LEAST_POLLING_DENSITY: u64 = 5;
 pub const SMALL_MESSAGE_BYTES: u64 = 1024;
-/// A small message that takes longer was held up by something else than its own cost.
-const LONGEST_SMALL_TRANSFER_NS: u64 = 50_000;
-/// Beside the probes' cost, a shorter call cannot hide a wait.
-const LONGEST_HARMLESS_NS: u64 = 2_000;
-/// The probes' cost is an estimate, and never takes more of a call than all but one part in so many.
-const LEAST_OWN_TIME: u64 = 8;
-const MOST_CAUSES: usize = 24;
-
-/// What a call completes.
-#[derive(Clone, Copy)]
-pub struct Needed {
-    /// The first of a list.
-    pub operations: OperationId,
-    pub is_unknown: bool,
-    /// The size of its largest message, if it has one.
-    pub bytes: Option<u64>,
-}
-
-impl Needed {
-    pub const NOTHING: Self = Self {
-        operations: NO_OPERATION,
-        is_unknown: false,
-        bytes: None,
-    };
-}
-
-/// A call, with the run of empty polls that led up to it.
-#[derive(Clone, Copy)]
-pub struct Step {
-    pub start_ns: u64,
-    pub end_ns: u64,
-    /// The time in the call itself, and in the polls.
-    busy_ns: u64,
-    polled_ns: u64,
-    /// Until the replay enters the step, the useful time since the step before. Then its start on
-    /// the ideal network.
-    pub ideal_ns: u64,
-    /// The thread's time so far in calls but not waiting, once the replay has entered the step.
-    pub inside_ns: u64,
-    pub site: u32,
-    operations: OperationId,
-    span: Option<u32>,
-    is_unknown: bool,
-    is_small: bool,
-    /// Whether all that it can depend on was probed, so that it counts in the totals.
-    pub is_seen: bool,
-}
-
-impl Step {
-    /// A part of the step, without the time between polls.
-    pub fn time_in_calls_ns(&self, from_ns: u64, to_ns: u64) -> u64 {
-        let (in_calls_ns, whole_ns) = (self.busy_ns + self.polled_ns, self.end_ns - self.start_ns);
-        if in_calls_ns >= whole_ns {
-            return to_ns - from_ns;
-        }
-        (u128::from(to_ns - from_ns) * u128::from(in_calls_ns) / u128::from(whole_ns)) as u64
-    }
-}
-
-/// What the operations of the present step have turned out to depend on.
-#[derive(Clone, Copy, Default)]
-pub struct Gathered {
-    pub remaining: OperationId,
-    pub ideal_ns: u64,
-    /// The last partner to arrive: of those that it needs data from, and of its receivers.
-    pub latest: [Option<(Point, WaitKind)>; 2],
-    pub is_unknown: bool,
-}
 
 #[derive(Clone, Copy)]
 pub struct PastWait {
     pub from_ns: u64,
     pub to_ns: u64,
     pub peer: u32,
-    /// `Step::inside_ns` at its end, of this thread and of the peer.
+    /// `Clock::inside_ns` at its end, of this thread and of the peer.
     pub inside_ns: u64,
     pub peer_inside_ns: Option<u64>,
     pub blame: Blame,
@@ -135,75 +69,17 @@ impl Timed for Absence {
     }
 }
 
-#[derive(Clone, Copy)]
-pub struct Cause {
-    pub kind: WaitKind,
-    /// The thread that was waited for, and where the delay began; `None` for the many small causes.
-    pub source: Option<(u32, u32)>,
-    pub time_ns: f64,
-}
-
-#[derive(Clone, Default)]
-pub struct SiteTimes {
-    pub call: u32,
-    pub location: u32,
-    /// The calls' time as measured, and without the probes' cost.
-    pub measured_ns: u64,
-    pub own_ns: u64,
-    /// Parts of `own_ns`. Small messages are a part of the transfer, which is the rest.
-    pub causes: Vec<Cause>,
-    pub unknown_ns: u64,
-    pub polling_ns: u64,
-    pub small_ns: u64,
-    /// The thread's latest run of empty polls here: its number, its start, and the time in them.
-    polls: (u64, u64, u64),
-}
-
-impl SiteTimes {
-    pub fn add_wait(&mut self, kind: WaitKind, peer: u32, blame: Blame, time_ns: u64) {
-        for (origin, share) in blame.shares() {
-            self.add(
-                kind,
-                Some((peer, origin)),
-                time_ns as f64 * f64::from(share),
-            );
-        }
-    }
-
-    fn add(&mut self, kind: WaitKind, source: Option<(u32, u32)>, time_ns: f64) {
-        let is_same = |it: &&mut Cause| it.source == source && it.kind == kind;
-        if let Some(cause) = self.causes.iter_mut().find(is_same) {
-            return cause.time_ns += time_ns;
-        }
-        let mut cause = Cause {
-            kind,
-            source,
-            time_ns,
-        };
-        if source.is_none() || self.causes.len() < MOST_CAUSES {
-            return self.causes.push(cause);
-        }
-        let named = self.causes.iter_mut().filter(|it| it.source.is_some());
-        if let Some(smallest) = named.min_by(|a, b| a.time_ns.total_cmp(&b.time_ns)) {
-            std::mem::swap(smallest, &mut cause);
-        }
-        self.add(cause.kind, None, cause.time_ns);
-    }
-}
-
 #[derive(Clone, Default)]
 pub struct Thread {
     pub process: ProcessIndex,
-    /// Whether the run is taken to last as long as this thread does.
-    pub leads: bool,
     /// The start of the call that it is in at the end of the records.
     pub unfinished_ns: Option<u64>,
     pub sites: Vec<SiteTimes>,
-    site_indices: FxHashMap<(u32, u32), u32>,
+    site_indices: FxHashMap<u64, u32>,
     pub samples: Track<Sample>,
     pub absences: Track<Absence>,
     pub waits: Track<PastWait>,
-    pub path: PathTimes,
+    pub path: Box<PathTimes>,
 
     /// The absences for the tracer that no call has passed yet.
     displacements: VecDeque<Absence>,
@@ -212,34 +88,29 @@ pub struct Thread {
     half_call_cost_ns: u64,
     poll_run: u64,
 
+    pub clock: Clock,
     steps: VecDeque<Step>,
     first_step: u32,
     /// The place in `steps` of the first one that the replay has not left.
     cursor: usize,
     has_entered: bool,
-    pub gathered: Gathered,
+    /// The last partners of the present step to arrive: of those that it needs data from, and of
+    /// its receivers.
+    pub latest: [Option<(Point, WaitKind)>; 2],
     pub is_on_stack: bool,
     pub stalled_in: u64,
-    span: Option<u32>,
-    last_span: Option<u32>,
-    ideal_ns: u64,
-    pub inside_ns: u64,
-    /// The end of the last step that the replay has left.
-    pub end_ns: u64,
-    /// Time outside calls, within the spans.
-    pub useful_ns: u64,
-    pub began_ns: u64,
 }
 
 impl Thread {
-    pub fn new(process: ProcessIndex, leads: bool, call_cost_ns: u64) -> Self {
-        Self {
+    pub fn new(process: ProcessIndex, is_main: bool, call_cost_ns: u64) -> Self {
+        let mut thread = Self {
             process,
-            leads,
             half_call_cost_ns: call_cost_ns / 2,
             poll_run: 1,
             ..Self::default()
-        }
+        };
+        thread.clock.leads = is_main;
+        thread
     }
 
     pub fn take_timeline(&mut self, timeline: &Timeline, origins: &mut Origins) {
@@ -268,11 +139,13 @@ impl Thread {
         (self.samples.after(from_ns)).take_while(move |it| it.time_ns <= to_ns)
     }
 
+    #[inline]
     pub fn next_step(&self) -> u32 {
         self.first_step.wrapping_add(self.steps.len() as u32)
     }
 
     /// Returns the call's site, and its time without what the tracer took from it.
+    #[inline]
     fn pass_call(&mut self, row: &Row) -> (u32, u64) {
         let gap = (self.last_call_end_ns, row.start_ns);
         let mut gap_ns = (gap.1.saturating_sub(gap.0)).saturating_sub(self.half_call_cost_ns);
@@ -286,44 +159,44 @@ impl Thread {
         }
         self.useful_since_step_ns += gap_ns;
         self.last_call_end_ns = row.end_ns;
-        let site = (self.site_indices.entry((row.call, row.location))).or_insert_with(|| {
-            self.sites.push(SiteTimes {
-                call: row.call,
-                location: row.location,
-                ..SiteTimes::default()
-            });
-            self.sites.len() as u32 - 1
+        let key = u64::from(row.call) << 32 | u64::from(row.location);
+        let site = self.site_indices.get(&key).copied();
+        (site.unwrap_or_else(|| self.add_site(key, row)), busy_ns)
+    }
+
+    #[cold]
+    fn add_site(&mut self, key: u64, row: &Row) -> u32 {
+        let site = self.sites.len() as u32;
+        self.site_indices.insert(key, site);
+        self.sites.push(SiteTimes {
+            call: row.call,
+            location: row.location,
+            ..SiteTimes::default()
         });
-        (*site, busy_ns)
+        site
     }
 
     pub fn add_empty_poll(&mut self, row: &Row) {
         let (site, busy_ns) = self.pass_call(row);
-        let site = &mut self.sites[site as usize];
-        if site.polls.0 != self.poll_run {
-            site.polls = (self.poll_run, row.start_ns, 0);
-        }
-        site.polls.2 += busy_ns;
-        site.measured_ns += busy_ns;
-        site.own_ns += busy_ns;
-        site.polling_ns += busy_ns;
+        self.sites[site as usize].add_empty_poll(self.poll_run, row.start_ns, busy_ns);
     }
 
-    pub fn add_step(&mut self, row: &Row, needed: Needed, is_seen: bool, span: Option<u32>) {
+    #[inline]
+    pub fn add_step(&mut self, row: &Row, needed: &Needed, is_seen: bool, span: u32) {
         let (site, busy_ns) = self.pass_call(row);
-        let (run, polled_from_ns, polled_ns) = self.sites[site as usize].polls;
-        let is_polled = run == self.poll_run
-            && polled_ns >= (row.start_ns - polled_from_ns) / LEAST_POLLING_DENSITY;
+        let polls = &self.sites[site as usize].polls;
+        let is_polled = polls.run == self.poll_run
+            && polls.busy_ns >= (row.start_ns - polls.from_ns) / LEAST_POLLING_DENSITY;
         self.poll_run += 1;
         self.steps.push_back(Step {
             start_ns: if is_polled {
-                polled_from_ns
+                polls.from_ns
             } else {
                 row.start_ns
             },
             end_ns: row.end_ns,
             busy_ns,
-            polled_ns: if is_polled { polled_ns } else { 0 },
+            polled_ns: if is_polled { polls.busy_ns } else { 0 },
             ideal_ns: std::mem::take(&mut self.useful_since_step_ns),
             inside_ns: 0,
             site,
@@ -337,16 +210,19 @@ impl Thread {
         });
     }
 
+    #[inline]
     fn entered_steps(&self) -> usize {
         self.cursor + usize::from(self.has_entered)
     }
 
     /// Whether the step is one that the replay has yet to enter.
+    #[inline]
     pub fn is_before(&self, step: u32) -> bool {
         let place = step.wrapping_sub(self.first_step) as usize;
         (self.entered_steps()..self.steps.len()).contains(&place)
     }
 
+    #[inline]
     pub fn entered_step(&self, step: u32) -> Option<&Step> {
         let place = step.wrapping_sub(self.first_step) as usize;
         self.steps
@@ -354,91 +230,39 @@ impl Thread {
             .filter(|_| place < self.entered_steps())
     }
 
-    /// Returns the present step and its number.
-    pub fn enter(&mut self, spans: &mut [Span]) -> Option<(u32, Step)> {
-        let mut step = *self.steps.get(self.cursor)?;
-        if !std::mem::replace(&mut self.has_entered, true) {
-            if step.span.is_some() && step.span == self.span {
-                self.useful_ns += step.ideal_ns;
-                self.ideal_ns += step.ideal_ns;
-            } else {
-                self.change_span(&step, spans);
-            }
-            (step.ideal_ns, step.inside_ns) = (self.ideal_ns, self.inside_ns);
-            self.steps[self.cursor] = step;
-            self.gathered = Gathered {
-                remaining: step.operations,
-                is_unknown: step.is_unknown,
-                ..Gathered::default()
-            };
-        }
-        Some((self.first_step.wrapping_add(self.cursor as u32), step))
-    }
-
-    /// In each span, the ideal clock starts from the real one.
-    fn change_span(&mut self, step: &Step, spans: &mut [Span]) {
-        self.leave_span(step.start_ns, spans);
-        (self.span, self.ideal_ns) = (step.span, step.start_ns);
-        if let Some(span) = step.span.filter(|_| step.span != self.last_span) {
-            let from_ns = spans[span as usize].from_ns.max(self.began_ns);
-            self.useful_ns += step.start_ns.saturating_sub(from_ns);
-            self.last_span = step.span;
-        }
-    }
-
-    /// The thread computes from its last step until a time, or the span's end.
-    pub fn leave_span(&mut self, until_ns: u64, spans: &mut [Span]) {
-        if let Some(span) = self.span.take().map(|span| &mut spans[span as usize]) {
-            let tail_ns = until_ns.min(span.to_ns).saturating_sub(self.end_ns);
-            self.useful_ns += tail_ns;
-            if self.leads {
-                span.ideal_to_ns = span.ideal_to_ns.max(self.ideal_ns + tail_ns);
+    /// Passes the steps that depend on nothing. Returns whether it has come to one that does.
+    #[inline]
+    pub fn go_on(&mut self, spans: &mut [Span]) -> bool {
+        while !self.has_entered
+            && let Some(step) = self.steps.get_mut(self.cursor)
+        {
+            self.clock.enter(step, spans);
+            self.has_entered = true;
+            if step.operations == NO_OPERATION {
+                let start_ns = step.start_ns;
+                self.leave(start_ns, 0);
             }
         }
+        self.has_entered
     }
 
-    pub fn note_wait(
-        &mut self,
-        (from_ns, late): (u64, Point),
-        peer_inside_ns: Option<u64>,
-        blame: Blame,
-    ) {
-        self.waits.push(PastWait {
-            from_ns,
-            to_ns: late.time_ns,
-            peer: late.thread,
-            inside_ns: self.inside_ns,
-            peer_inside_ns,
-            blame,
-        });
+    /// The step that it has entered.
+    #[inline]
+    pub fn step(&mut self) -> &mut Step {
+        &mut self.steps[self.cursor]
     }
 
     /// Books the present step, which waited until a time, and so long inside its calls.
-    pub fn leave(&mut self, step: &Step, waited_until_ns: u64, waited_ns: u64, call_cost_ns: u64) {
-        self.ideal_ns = self.ideal_ns.max(self.gathered.ideal_ns).min(LATEST_NS);
+    #[inline]
+    pub fn leave(&mut self, waited_until_ns: u64, waited_ns: u64) {
+        let step = &self.steps[self.cursor];
         // After a wait come the rest of the partner's entry probe and the start of the own exit's.
-        let cost_ns = call_cost_ns / if waited_ns > 0 { 1 } else { 2 };
-        let net_ns = |time_ns: u64| {
-            time_ns
-                .saturating_sub(cost_ns)
-                .max(time_ns / LEAST_OWN_TIME)
-        };
-        self.inside_ns += net_ns(step.end_ns - waited_until_ns);
-        (self.cursor, self.has_entered, self.end_ns) = (self.cursor + 1, false, step.end_ns);
-        if !step.is_seen {
-            return;
-        }
-        let site = &mut self.sites[step.site as usize];
-        let in_polls_ns = waited_ns.min(step.polled_ns);
-        let in_call_ns = waited_ns - in_polls_ns;
-        let own_ns = net_ns(step.busy_ns.saturating_sub(in_call_ns));
-        site.polling_ns = site.polling_ns.saturating_sub(in_polls_ns);
-        site.measured_ns += step.busy_ns;
-        site.own_ns += in_call_ns + own_ns;
-        if self.gathered.is_unknown && own_ns > LONGEST_HARMLESS_NS {
-            site.unknown_ns += own_ns;
-        } else if step.is_small && own_ns <= LONGEST_SMALL_TRANSFER_NS {
-            site.small_ns += own_ns;
+        let cost_ns = self.half_call_cost_ns << u32::from(waited_ns > 0);
+        self.clock.inside_ns += own_ns(step.end_ns - waited_until_ns, cost_ns);
+        self.clock.end_ns = step.end_ns;
+        (self.cursor, self.has_entered) = (self.cursor + 1, false);
+        if step.is_seen {
+            self.sites[step.site as usize].add_step(step, waited_ns, cost_ns);
         }
     }
 
@@ -452,8 +276,10 @@ impl Thread {
 
     /// Forgets the steps that ended before a time, but for the last `spare`.
     pub fn forget_steps(&mut self, time_ns: u64, spare: usize) {
-        let ended = self.steps.partition_point(|step| step.end_ns < time_ns);
-        let count = ended.min(self.cursor).saturating_sub(spare);
+        let mut count = self.cursor.saturating_sub(spare);
+        if count > 0 && self.steps[count - 1].end_ns >= time_ns {
+            count = self.steps.partition_point(|step| step.end_ns < time_ns);
+        }
         self.steps.drain(..count);
         self.cursor -= count;
         self.first_step = self.first_step.wrapping_add(count as u32);

@@ -37,6 +37,7 @@ impl<T: Timed> Track<T> {
         self.items.len()
     }
 
+    #[inline]
     fn ended_by(&self, time_ns: u64) -> usize {
         let has_ended = |place: usize| self.items[place].end_ns() <= time_ns;
         let mut count = self.hint.get().min(self.items.len());

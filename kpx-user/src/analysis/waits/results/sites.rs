@@ -81,7 +81,7 @@ pub fn split<'a>(
         let kind = CallKind::named(&call.call);
         let in_windows = match kind.role {
             Role::Collective(_) => windows.collectives,
-            _ => windows.messages,
+            _ => windows.messages || kind.mode == Mode::Polling && !call.totals.exact,
         };
         let times = seen.get(&key(&call.call, &call.site));
         let times = times.map_or(&[][..], Vec::as_slice);

@@ -91,6 +91,15 @@ impl Waits {
         add_efficiencies(report, &ranks, &losses);
         findings::revise(report, &ranks, &splits, &losses);
         add_basis(report, [messages, everything], unknown.min(1.0));
+        if splits
+            .iter()
+            .any(|it| it.is_polling && !it.call.totals.exact)
+        {
+            let calls = report.basis.get("calls").copied().flatten();
+            report
+                .basis
+                .extend([("mpi_time", calls), ("wait_sites", calls)]);
+        }
         self.add_warnings(report, unknown);
         drop(splits);
         report.ranks = ranks;
@@ -128,8 +137,8 @@ impl Waits {
                 seconds((span.ideal_to_ns).saturating_sub(span.from_ns.max(window.from_ns)))
             })
             .sum();
-        let leaders = replay.threads.iter().filter(|thread| thread.leads);
-        let busiest_s = max(leaders.map(|thread| seconds(thread.useful_ns)));
+        let leaders = replay.threads.iter().filter(|thread| thread.clock.leads);
+        let busiest_s = max(leaders.map(|thread| seconds(thread.clock.useful_ns)));
         (busiest_s > 0.0 && ideal_s > 0.0).then(|| (busiest_s / ideal_s).min(1.0))
     }
 
