@@ -18,6 +18,7 @@ pub struct Activity {
     timeline: Timeline,
     last_sample_ns: u64,
     was_underway: bool,
+    has_had_events: bool,
     /// Since when the thread is off its CPU, how, and whether inside a call.
     absent: Option<(u64, Cpu, bool)>,
     /// The process that has the CPU which it wants.
@@ -35,12 +36,17 @@ impl Activity {
 
     /// An absence whose end was missed has no known length.
     pub fn lose_track(&mut self) {
-        (self.absent, self.taker) = (None, None);
+        (self.absent, self.taker, self.has_had_events) = (None, None, true);
     }
 
     /// Takes a scheduler event, of which the ledger has been told.
     pub fn schedule(&mut self, header: &Header, bytes: &[u8], ledger: &Ledger) {
         let cpu = ledger.cpu();
+        // It has been blocked since before the attach.
+        if let (false, Cpu::Woken(wait)) = (std::mem::replace(&mut self.has_had_events, true), cpu)
+        {
+            self.absent = Some((0, Cpu::Blocked(wait), false));
+        }
         if self.absent.is_some_and(|(_, before, _)| before == cpu) {
             return;
         }

@@ -128,12 +128,14 @@ fn write_causes(out: &mut String, report: &Report) {
     let rows: Vec<_> = (causes.filter(|cause| cause.time_s >= least_s))
         .map(|cause| {
             let occupation = &cause.occupation;
-            let late_at = (cause.late_at.as_ref())
-                .filter(|_| occupation.site.is_none())
-                .map(|late| format!(" before {}", plain(&late.call)));
+            let detail = match (&occupation.site, &cause.mostly_in, &cause.late_at) {
+                (None, Some(site), _) => format!(", mostly in {}", wording::site(site)),
+                (None, None, Some(late)) => format!(" before {}", plain(&late.call)),
+                _ => String::new(),
+            };
             vec![
                 occupation.rank.to_string(),
-                occupation.text() + &late_at.unwrap_or_default(),
+                occupation.text() + &detail,
                 ranks_text(&cause.waiting_ranks),
                 seconds(cause.time_s),
             ]
@@ -165,7 +167,7 @@ fn write_path(out: &mut String, report: &Report) {
 }
 
 fn write_traffic(out: &mut String, report: &Report) {
-    let mut pairs: Vec<&Traffic> = report.waits.traffic.iter().collect();
+    let mut pairs: Vec<&Traffic> = report.waits.traffic.iter().flatten().collect();
     if pairs.is_empty() {
         return;
     }

@@ -133,13 +133,18 @@ fn assert_finds_each_style((report, waits): (Report, Vec<f64>), slack: f64) {
         ("barrier", "wait_at_collective"),
     ];
     let sites = &report["wait_sites"];
+    // The log cannot tell this time from waiting.
+    let away = report.part(1, "tracing") + report.part(1, "preempted");
     for (index, (marker, kind)) in styles.into_iter().enumerate() {
         let rounds = || waits.iter().copied().skip(index).step_by(styles.len());
         let (planted, longest) = (rounds().sum::<f64>(), rounds().fold(0.0, f64::max));
         let mut found = sites.items().iter();
         let site = found.find(|it| is_at(&it["site"], "late_styles.c", marker));
         let site = site.unwrap_or_else(|| panic!("no @{marker} in {sites}"));
-        let (waited, tolerance) = (site["waiting_s"].number(), 0.05 * planted + slack * longest);
+        let (waited, tolerance) = (
+            site["waiting_s"].number(),
+            0.05 * planted + slack * longest + away,
+        );
         assert_near(format!("@{marker}: {site}"), waited, planted, tolerance);
         assert_eq!(site["kind"], kind, "@{marker}");
     }

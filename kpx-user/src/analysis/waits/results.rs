@@ -11,7 +11,8 @@ use crate::analysis::catalog::Site;
 
 #[derive(Default, Serialize)]
 pub struct WaitReport {
-    pub traffic: Vec<Traffic>,
+    /// `None` if no single calls were kept.
+    pub traffic: Option<Vec<Traffic>>,
     /// These are `None` if no call's time could be explained.
     pub wait_states: Option<Vec<WaitState>>,
     pub root_causes: Option<Vec<RootCause>>,
@@ -112,6 +113,8 @@ pub struct Occupation {
 pub struct RootCause {
     #[serde(flatten)]
     pub occupation: Occupation,
+    /// For computing of which no function stands out against the waiting ranks': where most of it was.
+    pub mostly_in: Option<Site>,
     /// The call to which it came late most.
     pub late_at: Option<LateCall>,
     /// The waiting that it caused, summed over these ranks.

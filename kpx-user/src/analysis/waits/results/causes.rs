@@ -15,7 +15,7 @@ use crate::analysis::waits::replay::{Doing, Origin, PathTimes};
 /// The most root causes, and the most parts of the critical path, that a report lists.
 const MOST_ROWS: usize = 200;
 /// Fewer samples name no function.
-const FEWEST_SAMPLES: f32 = 3.0;
+const FEWEST_SAMPLES: f64 = 3.0;
 
 pub struct Naming<'a> {
     pub waits: &'a Waits,
@@ -73,18 +73,20 @@ impl Naming<'_> {
         states
     }
 
-    /// The function in which the late thread spent more time than those that waited for it.
-    fn extra_function(&self, origin: &Origin) -> Option<Site> {
+    /// The function in which the late thread spent more time than those that waited for it, or,
+    /// without that comparison, most of its time.
+    fn function(&self, origin: &Origin, compares: bool) -> Option<Site> {
         let period_s = seconds(self.waits.sample_period_ns);
         let [late, others] = [0, 1].map(|side| RankSamples {
             rank: 0,
-            seconds_by_frame: (origin.samples.iter())
+            seconds_by_frame: (origin.samples.iter().filter(|_| compares || side == 0))
                 .map(|(&frame, weights)| (frame, f64::from(weights[side]) * period_s))
                 .collect(),
         });
         let extra = extra_time(self.catalog, &[&late], &[&others])?;
-        (extra.slow_s - extra.others_s >= f64::from(FEWEST_SAMPLES) * period_s)
-            .then_some(extra.site)
+        let is_most = 2.0 * extra.slow_s >= late.seconds_by_frame.values().sum();
+        let is_sampled = extra.slow_s - extra.others_s >= FEWEST_SAMPLES * period_s;
+        (is_sampled && (compares || is_most)).then_some(extra.site)
     }
 
     fn late_call(&self, origin: &Origin) -> Option<LateCall> {
@@ -115,12 +117,15 @@ impl Naming<'_> {
             let Some(mut occupation) = self.occupation(origin.thread, origin.doing) else {
                 continue;
             };
-            occupation.site = self.extra_function(origin);
+            occupation.site = self.function(origin, true);
             let same = Occupation {
                 site: occupation.site.as_ref().map(whole_function),
                 ..occupation.clone()
             };
             let cause = causes.entry(same).or_insert_with(|| RootCause {
+                mostly_in: (occupation.site.is_none())
+                    .then(|| self.function(origin, false))
+                    .flatten(),
                 occupation,
                 late_at: self.late_call(origin),
                 time_s: 0.0,
@@ -164,17 +169,24 @@ impl Naming<'_> {
         parts
     }
 
-    /// `scale` turns the time that was seen into the window's.
-    pub fn critical_path(&self, scale: f64) -> Option<CriticalPath> {
+    /// A path that was seen in windows only is stretched to `length_s`, without the tracer's part,
+    /// which is far larger in them.
+    pub fn critical_path(&self, length_s: Option<f64>) -> Option<CriticalPath> {
         let mut sums = BTreeMap::<Occupation, f64>::new();
-        let mut ranks = BTreeMap::<u32, f64>::new();
         for (index, thread) in (0..).zip(&self.waits.replay.threads) {
             for (occupation, time_s) in self.path_parts(index, &thread.path) {
-                if let Some(occupation) = occupation.filter(|_| time_s > 0.0) {
-                    *ranks.entry(occupation.rank).or_default() += scale * time_s;
-                    *sums.entry(occupation).or_default() += scale * time_s;
+                if let Some(occupation) = occupation.filter(|_| time_s > 0.0)
+                    && (length_s.is_none() || occupation.activity != Activity::Tracing)
+                {
+                    *sums.entry(occupation).or_default() += time_s;
                 }
             }
+        }
+        let scale = length_s.map_or(1.0, |length_s| length_s / sums.values().sum::<f64>());
+        let mut ranks = BTreeMap::<u32, f64>::new();
+        for (occupation, time_s) in &mut sums {
+            *time_s *= scale;
+            *ranks.entry(occupation.rank).or_default() += *time_s;
         }
         let part = |(occupation, time_s)| PathPart { occupation, time_s };
         let mut parts: Vec<PathPart> = sums.into_iter().map(part).collect();

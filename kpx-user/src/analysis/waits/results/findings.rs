@@ -225,7 +225,7 @@ fn serialization(waits: &WaitReport, cost_s: f64) -> Option<Finding> {
             longest.kind?.name(),
         ),
         advice: "Balance each step and not only the totals, send results as soon as they exist, or compute while waiting.".to_owned(),
-        site: (worst.occupation.site.clone()).or_else(|| Some(worst.late_at.as_ref()?.site.clone())),
+        site: (worst.occupation.site.clone()).or_else(|| worst.mostly_in.clone()).or_else(|| Some(worst.late_at.as_ref()?.site.clone())),
         object: None,
     })
 }

@@ -73,11 +73,11 @@ impl Waits {
         let unknown = window.share(mpi_time.unknown_s / ranks.len().max(1) as f64);
         let is_replayed = is_known && unknown <= MOST_UNKNOWN;
         report.waits = WaitReport {
-            traffic: self.traffic(&numbers),
+            traffic: Some(self.traffic(&numbers)).filter(|it| messages > 0.0 || !it.is_empty()),
             wait_states: is_known.then(|| naming.wait_states(&splits)),
             root_causes: is_known.then(|| naming.root_causes(&splits)),
             critical_path: (is_replayed && everything > 0.0)
-                .then(|| naming.critical_path(1.0 / everything))
+                .then(|| naming.critical_path((everything < 1.0).then(|| window.seconds())))
                 .flatten(),
             mpi_time,
             wait_sites: sites::merged(&splits),
@@ -258,7 +258,10 @@ fn add_basis(report: &mut Report, [messages, everything]: [f64; 2], unknown: f64
     let (waits, efficiency) = (&report.waits, report.basis.get("efficiency").copied());
     let when = |is_there: bool, method| is_there.then(|| explained(method));
     report.basis.extend([
-        ("traffic", Some(basis(messages, Method::Exact))),
+        (
+            "traffic",
+            (waits.traffic.as_ref()).map(|_| basis(messages, Method::Exact)),
+        ),
         ("matching", Some(basis(everything, Method::Exact))),
         ("mpi_time", Some(explained(Method::Exact))),
         ("wait_sites", Some(explained(Method::Exact))),
