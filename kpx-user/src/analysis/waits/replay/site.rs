@@ -34,11 +34,12 @@ pub struct SiteTimes {
     /// The calls' time as measured, and without the probes' cost.
     pub measured_ns: u64,
     pub own_ns: u64,
-    /// Parts of `own_ns`. Small messages are a part of the transfer, which is the rest.
+    /// Parts of `own_ns`. Small and large messages are parts of the transfer, which is the rest.
     pub causes: Vec<Cause>,
     pub unknown_ns: u64,
     pub polling_ns: u64,
     pub small_ns: u64,
+    pub large_ns: u64,
     pub polls: Polls,
 }
 
@@ -63,7 +64,9 @@ impl SiteTimes {
         self.own_ns += in_call_ns + rest_ns;
         if step.is_unknown && rest_ns > LONGEST_HARMLESS_NS {
             self.unknown_ns += rest_ns;
-        } else if step.is_small && rest_ns <= LONGEST_SMALL_TRANSFER_NS {
+        } else if !step.is_small {
+            self.large_ns += rest_ns;
+        } else if rest_ns <= LONGEST_SMALL_TRANSFER_NS {
             self.small_ns += rest_ns;
         }
     }

@@ -74,6 +74,7 @@ pub struct Thread {
     pub process: ProcessIndex,
     /// The start of the call that it is in at the end of the records.
     pub unfinished_ns: Option<u64>,
+    pub calls: u64,
     pub sites: Vec<SiteTimes>,
     site_indices: FxHashMap<u64, u32>,
     pub samples: Track<Sample>,
@@ -157,6 +158,7 @@ impl Thread {
             gap_ns = gap_ns.saturating_sub(absence.overlap_ns(gap.0, gap.1));
             busy_ns = busy_ns.saturating_sub(absence.overlap_ns(row.start_ns, row.end_ns));
         }
+        self.calls += 1;
         self.useful_since_step_ns += gap_ns;
         self.last_call_end_ns = row.end_ns;
         let key = u64::from(row.call) << 32 | u64::from(row.location);

@@ -137,7 +137,11 @@ fn split_site<'a>(
     };
     time.transfer_s = (all_s - time.total_s()).max(0.0);
     let seen_small_s = sum(|it| it.small_ns);
-    let seen_transfer_s = own_s - (time.total_s() - time.transfer_s - unseen_s) / scale;
+    // In a window, one call that is held up would outweigh thousands that are not.
+    let seen_transfer_s = match in_windows {
+        true => seen_small_s + sum(|it| it.large_ns),
+        false => own_s - (time.total_s() - time.transfer_s - unseen_s) / scale,
+    };
     SiteSplit {
         rank: 0,
         call,

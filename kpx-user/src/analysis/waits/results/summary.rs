@@ -18,6 +18,8 @@ use crate::wording::{count, percent};
 
 /// The replay is not trusted if more of the window than this is in calls that it could not explain.
 const MOST_UNKNOWN: f64 = 0.05;
+/// Windows of which the probes take a larger share do not show the critical path between them.
+const MOST_PROBING: f64 = 0.4;
 /// A smaller matched share gets a warning, if it leaves that much unexplained.
 const LEAST_MATCHED: f64 = 0.9;
 
@@ -76,7 +78,7 @@ impl Waits {
             traffic: Some(self.traffic(&numbers)).filter(|it| messages > 0.0 || !it.is_empty()),
             wait_states: is_known.then(|| naming.wait_states(&splits)),
             root_causes: is_known.then(|| naming.root_causes(&splits)),
-            critical_path: (is_replayed && everything > 0.0)
+            critical_path: (is_replayed && self.is_typical(everything, window))
                 .then(|| naming.critical_path((everything < 1.0).then(|| window.seconds())))
                 .flatten(),
             mpi_time,
@@ -103,6 +105,12 @@ impl Waits {
         self.add_warnings(report, unknown);
         drop(splits);
         report.ranks = ranks;
+    }
+
+    /// Whether the share of the window that was `seen` can stand for all of it.
+    fn is_typical(&self, seen: f64, window: Window) -> bool {
+        let calls = max(self.replay.threads.iter().map(|thread| thread.calls as f64));
+        seen >= 1.0 || window.share(calls * seconds(self.replay.call_cost_ns)) < MOST_PROBING * seen
     }
 
     fn traffic(&self, numbers: &BTreeMap<u32, u32>) -> Vec<Traffic> {
