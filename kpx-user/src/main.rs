@@ -2,6 +2,7 @@
 
 mod analysis;
 mod cli;
+mod cluster;
 mod collect;
 mod job;
 mod probes;

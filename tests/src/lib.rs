@@ -9,6 +9,7 @@
 //! | `KPX_TRACE` | The binary under test. |
 //! | `KPX_MPI_PREFIXES` | Conda prefixes, separated by colons, with MPIs to test beside Debian's two. |
 
+mod cluster;
 mod job;
 mod mpi;
 mod process;
@@ -18,6 +19,7 @@ mod stage;
 mod tracer;
 mod wait;
 
+pub use cluster::Cluster;
 pub use job::Job;
 pub use mpi::{Family, Mpi};
 pub use nix::sys::signal::Signal;

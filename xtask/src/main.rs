@@ -1,6 +1,7 @@
 //! `cargo xtask`: the project's development tasks. Each installs what it needs.
 
 mod bench;
+mod cluster;
 mod demo;
 mod ebpf;
 mod lint;
@@ -32,6 +33,12 @@ enum Task {
         #[arg(allow_hyphen_values = true)]
         arguments: Vec<String>,
     },
+    /// Build a static kpx-trace, and run its `cluster` command with these options
+    #[command(disable_help_flag = true)]
+    Cluster {
+        #[arg(allow_hyphen_values = true)]
+        arguments: Vec<std::ffi::OsString>,
+    },
     /// Compile the probes into kpx-user/bpf
     BuildEbpf {
         /// Only this architecture
@@ -53,6 +60,7 @@ fn run() -> anyhow::Result<()> {
         Task::Demo => demo::run(&sh),
         Task::Test { all_mpi, filter } => test::run(&sh, all_mpi, filter.as_deref()),
         Task::Bench { arguments } => bench::run(&sh, &arguments),
+        Task::Cluster { arguments } => cluster::run(&sh, &arguments),
         Task::BuildEbpf { arch, check } => ebpf::build(&sh, arch, check),
     }
 }

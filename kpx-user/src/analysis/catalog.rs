@@ -40,7 +40,9 @@ const SYSTEM_SOURCES: [&str; 2] = ["/include/c++/", "/rustc/"];
 const SYSTEM_NAMESPACES: [&str; 5] = ["std::", "__gnu_cxx::", "__gthread", "core::", "alloc::"];
 
 /// A place in the program.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+#[derive(
+    Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, serde::Deserialize,
+)]
 pub struct Site {
     pub function: Option<String>,
     pub file: Option<String>,

@@ -7,14 +7,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::catalog::Site;
 
 /// `MPI_ANY_TAG` in every known ABI.
 const ANY_TAG: i32 = -1;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum State {
     /// In one MPI call for as long as it was watched.
@@ -30,7 +30,7 @@ pub enum State {
     Unknown,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Communicator {
     World {
         size: u32,
@@ -52,7 +52,7 @@ impl Communicator {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Message {
     pub is_send: bool,
     /// A world rank, or `None` for `MPI_ANY_SOURCE`.
@@ -61,7 +61,7 @@ pub struct Message {
     pub communicator: Communicator,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Wait {
     /// At least one of these is still pending.
     Messages(Vec<Message>),
@@ -73,12 +73,14 @@ pub enum Wait {
 }
 
 /// What was seen of one rank.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Observation {
     pub rank: u32,
+    /// In a cluster.
+    pub host: Option<String>,
     pub pid: i32,
     pub state: State,
-    pub call: Option<&'static str>,
+    pub call: Option<String>,
     pub site: Option<Site>,
     /// Whether another of its threads may yet call MPI.
     pub other_threads: bool,
@@ -113,6 +115,7 @@ pub struct Verdict {
     /// In each, a rank waits for the next, and the last for the first.
     pub cycles: Vec<Vec<u32>>,
     pub ranks: Vec<Standing>,
+    pub warnings: Vec<String>,
 }
 
 impl Observation {
@@ -157,6 +160,7 @@ pub fn judge(observations: &[Observation]) -> Verdict {
         },
         cycles: cycles(&ranks, &proven),
         ranks: ranks.into_values().collect(),
+        warnings: Vec::new(),
     }
 }
 

@@ -4,7 +4,7 @@
 mod cpus;
 mod threads;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::catalog::{Catalog, Site};
 use super::efficiency::{max, mean};
@@ -39,8 +39,8 @@ pub struct Evidence<'a> {
     pub openmp: Option<&'a OpenMp>,
     pub locks: &'a [Lock],
     pub network: &'a Network,
-    pub host_cpus: usize,
-    pub sample_period_s: f64,
+    /// The ranks that use TCP within their host.
+    pub local_tcp: &'a BTreeSet<u32>,
 }
 
 pub fn findings(evidence: &Evidence) -> Vec<Finding> {
@@ -170,10 +170,9 @@ fn load_imbalance(evidence: &Evidence) -> Option<Finding> {
 /// The kernel's time on the sockets, which shared memory would not take.
 fn socket_s(evidence: &Evidence, index: usize) -> f64 {
     let rank = &evidence.totals[index];
-    let mut connections = evidence.network.connections.iter();
-    let is_local = connections.any(|it| it.rank == rank.number && it.joins_ranks_of_a_host());
+    let is_local = evidence.local_tcp.contains(&rank.number);
     if is_local {
-        tally(rank, Tally::SocketSamples) * evidence.sample_period_s
+        tally(rank, Tally::SocketSamples) * rank.host.sample_period_s()
     } else {
         0.0
     }
@@ -188,9 +187,7 @@ fn tcp_within_host(evidence: &Evidence) -> Option<Finding> {
             .filter(|it| it.joins_ranks_of_a_host())
     };
     let bytes = local().fold(0, |sum: u64, it| sum.saturating_add(it.bytes_sent));
-    let ranks = Vec::from_iter(std::collections::BTreeSet::from_iter(
-        local().map(|it| it.rank),
-    ));
+    let ranks = Vec::from_iter(evidence.local_tcp.iter().copied());
     (!ranks.is_empty()).then(|| Finding {
         kind: FindingKind::TcpWithinHost,
         cost_s: max((0..evidence.ranks.len()).map(|index| socket_s(evidence, index)))

@@ -3,12 +3,13 @@
 //! The window is known only at the end, and its bounds are marks. So each process keeps one running
 //! total for each span between its marks.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::calls::SiteTotals;
 use super::catalog::Catalog;
 use super::time::ThreadTotals;
 use super::waits::Waits;
+use crate::recording::merge::{HostClock, Merged};
 use crate::recording::{
     self, Connection, Content, Counter, Coverage, CpuTimes, Header, Interval, Progress, Usage, mark,
 };
@@ -25,6 +26,8 @@ pub struct Segment {
 #[derive(Default)]
 pub struct ProcessTotals {
     pub record: recording::Process,
+    /// Its place among the hosts.
+    pub host: usize,
     pub thread_names: BTreeMap<u32, String>,
     pub segments: Vec<Segment>,
     segment_closed: bool,
@@ -98,23 +101,103 @@ impl ProcessTotals {
 }
 
 #[derive(Default)]
+pub struct HostTotals {
+    pub header: Header,
+    pub clock: HostClock,
+    pub progress: Progress,
+    /// The first and the last.
+    pub cpu_times: Vec<CpuTimes>,
+    pub is_torn: bool,
+}
+
+impl HostTotals {
+    pub fn name(&self) -> &str {
+        self.header.host.as_ref().map_or("", |host| &host.name)
+    }
+    pub fn cpus(&self) -> usize {
+        self.header.host.as_ref().map_or(0, |host| host.cpus.len())
+    }
+    pub fn sample_period_s(&self) -> f64 {
+        super::time::seconds(self.header.sample_period_ns)
+    }
+    pub fn is_complete(&self) -> bool {
+        !self.is_torn && self.progress.finished
+    }
+}
+
+#[derive(Default)]
 pub struct Analysis {
     pub(super) header: Header,
     pub(super) catalog: Catalog,
     pub(super) processes: BTreeMap<u32, ProcessTotals>,
     pub(super) coverage: Vec<Coverage>,
     pub(super) counters: Vec<Counter>,
-    pub(super) warnings: Vec<String>,
+    pub(super) warnings: BTreeSet<String>,
     pub(super) progress: Progress,
     /// By the body's location: the site's, or 0.
     pub(super) regions: BTreeMap<u32, u32>,
-    /// The first and the last.
-    pub(super) cpu_times: Vec<CpuTimes>,
+    pub(super) hosts: Vec<HostTotals>,
+    /// Hosts without a recording, and why.
+    pub(super) lost_hosts: Vec<(String, String)>,
     pub(super) waits: Waits,
 }
 
 impl Analysis {
+    /// Takes a record of a run on one host.
     pub fn take(&mut self, record: Content) {
+        match &record {
+            Content::Header(header) if self.hosts.is_empty() => {
+                self.take_merged(Merged::Host(header.clone(), HostClock::default()))
+            }
+            Content::Progress(progress) => {
+                self.take_merged(Merged::Of(0, Content::Progress(*progress)))
+            }
+            _ => return self.take_merged(Merged::Of(0, record)),
+        }
+        self.fold(record);
+    }
+
+    pub fn take_merged(&mut self, item: Merged) {
+        match item {
+            Merged::Host(header, clock) => self.hosts.push(HostTotals {
+                header,
+                clock,
+                ..HostTotals::default()
+            }),
+            Merged::Common(record) => {
+                if let Content::Header(_) = record {
+                    self.waits.set_clock_error(self.clock_error_ns());
+                }
+                self.fold(record);
+            }
+            Merged::End(host, whole) => self.hosts[host].is_torn = !whole,
+            Merged::Of(host, Content::Progress(progress)) => self.hosts[host].progress = progress,
+            Merged::Of(host, Content::CpuTimes(times)) => {
+                self.hosts[host].cpu_times.truncate(1);
+                self.hosts[host].cpu_times.push(times);
+            }
+            Merged::Of(_, Content::Header(_)) => {}
+            Merged::Of(host, record) => {
+                if let Content::Process(process) = &record {
+                    self.process(process.id).host = host;
+                }
+                self.fold(record);
+            }
+        }
+    }
+
+    pub fn lose_host(&mut self, name: String, reason: String) {
+        self.lost_hosts.push((name, reason));
+    }
+
+    /// The most by which two hosts' times can be off from each other.
+    pub(super) fn clock_error_ns(&self) -> u64 {
+        let mut errors_ns: Vec<u64> = self.hosts.iter().map(|it| it.clock.error_ns).collect();
+        errors_ns.sort_unstable();
+        errors_ns.iter().rev().take(2).sum()
+    }
+
+    fn fold(&mut self, record: Content) {
         let Some(record) = self.waits.take(record, &self.catalog) else {
             return;
         };
@@ -144,7 +227,7 @@ impl Analysis {
             }
             Content::Coverage(coverage) => self.coverage.push(coverage),
             Content::Counter(counter) => self.counters.push(counter),
-            Content::Warning(warning) => self.warnings.push(warning.text),
+            Content::Warning(warning) => drop(self.warnings.insert(warning.text)),
             Content::Progress(progress) => self.progress = progress,
             Content::Region(region) => {
                 let site = self.regions.entry(region.body).or_default();
@@ -160,11 +243,9 @@ impl Analysis {
                 connections.insert((it.inode, it.since_ns), it);
             }
             Content::Usage(usage) => self.process(usage.process).usage = usage,
-            Content::CpuTimes(times) => {
-                self.cpu_times.truncate(1);
-                self.cpu_times.push(times);
-            }
-            Content::Communicator(_)
+            Content::CpuTimes(_)
+            | Content::Clock(_)
+            | Content::Communicator(_)
             | Content::Calls(_)
             | Content::Timeline(_)
             | Content::Membership(_)

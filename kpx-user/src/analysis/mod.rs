@@ -6,6 +6,7 @@ pub mod deadlock;
 mod efficiency;
 mod findings;
 mod fold;
+pub mod hosts;
 pub mod locks;
 pub mod network;
 mod off_cpu;

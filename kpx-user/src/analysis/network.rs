@@ -74,23 +74,37 @@ fn connections_of(rank: &RankTotals) -> impl Iterator<Item = Connection> {
 }
 
 pub fn network(ranks: &[RankTotals]) -> Network {
-    let mut connections: Vec<Connection> = ranks.iter().flat_map(connections_of).collect();
-    let owners: BTreeMap<_, _> = connections
+    // Every host has the same loopback addresses.
+    let on_hosts = |rank: &RankTotals| {
+        Vec::from_iter(
+            connections_of(rank).map(|it| (it.within_host.then_some(rank.process.host), it)),
+        )
+    };
+    let all: Vec<_> = ranks.iter().flat_map(on_hosts).collect();
+    let owners: BTreeMap<_, _> = all
         .iter()
-        .map(|it| ((it.local.clone(), it.remote.clone()), it.rank))
+        .map(|(host, it)| ((*host, it.local.clone(), it.remote.clone()), it.rank))
         .collect();
-    for connection in &mut connections {
-        connection.peer = owners
-            .get(&(connection.remote.clone(), connection.local.clone()))
-            .copied();
-    }
+    let with_peer = |(host, it): (_, Connection)| Connection {
+        peer: owners
+            .get(&(host, it.remote.clone(), it.local.clone()))
+            .copied(),
+        ..it
+    };
+    let mut connections: Vec<Connection> = all.into_iter().map(with_peer).collect();
     connections
         .sort_by_key(|it| std::cmp::Reverse(it.bytes_sent.saturating_add(it.bytes_received)));
     let records = || ranks.iter().map(|rank| &rank.process.record);
     let signs = [
         (
             "shared_memory",
-            records().filter(|it| it.maps_shared_memory).count() > 1,
+            super::hosts::by_host(ranks).values().any(|places| {
+                places
+                    .iter()
+                    .filter(|&&it| ranks[it].process.record.maps_shared_memory)
+                    .count()
+                    > 1
+            }),
         ),
         // A rank also talks to its launcher, on its own host.
         (

@@ -2,9 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::catalog::Catalog;
 use super::efficiency::WORKING_SHARE;
-use super::fold::{Analysis, ProcessTotals};
+use super::fold::{Analysis, HostTotals, ProcessTotals};
 use super::openmp;
 use super::time::{Tally, ThreadTotals, seconds};
 use crate::recording::mark::Kind;
@@ -46,6 +45,7 @@ impl Window {
 pub struct RankTotals<'a> {
     pub number: u32,
     pub process: &'a ProcessTotals,
+    pub host: &'a HostTotals,
     pub threads: BTreeMap<u32, ThreadTotals>,
     /// The OpenMP team, with the main thread; empty if there is none.
     pub team: BTreeSet<u32>,
@@ -59,8 +59,9 @@ impl<'a> RankTotals<'a> {
         process: &'a ProcessTotals,
         threads: BTreeMap<u32, ThreadTotals>,
         window: Window,
-        catalog: &Catalog,
+        analysis: &'a Analysis,
     ) -> Self {
+        let (catalog, host) = (&analysis.catalog, &analysis.hosts[process.host]);
         let such = |holds: &dyn Fn(&ThreadTotals) -> bool| -> BTreeSet<u32> {
             threads
                 .iter()
@@ -75,6 +76,7 @@ impl<'a> RankTotals<'a> {
         Self {
             number,
             process,
+            host,
             threads,
             team,
             working,
@@ -103,7 +105,8 @@ pub fn ranks(analysis: &Analysis) -> (Vec<RankTotals<'_>>, Window) {
     if processes.is_empty() {
         processes = plain_ranks(analysis);
     }
-    let window = window(&processes, analysis);
+    processes.retain(|process| !analysis.is_left_out(&analysis.hosts[process.host]));
+    let window = common_window(&processes, analysis);
     let taken: BTreeSet<u32> = processes
         .iter()
         .filter_map(|process| process.record.world_rank)
@@ -118,7 +121,7 @@ pub fn ranks(analysis: &Analysis) -> (Vec<RankTotals<'_>>, Window) {
             }
         }
         threads.entry(process.record.pid).or_default();
-        let period_s = seconds(analysis.header.sample_period_ns);
+        let period_s = analysis.hosts[process.host].sample_period_s();
         threads
             .values_mut()
             .for_each(|thread| thread.resolve_blindness(period_s));
@@ -132,7 +135,7 @@ pub fn ranks(analysis: &Analysis) -> (Vec<RankTotals<'_>>, Window) {
                 .world_rank
                 .or_else(|| free.next())
                 .unwrap_or(0);
-            RankTotals::new(number, process, clip(process), window, &analysis.catalog)
+            RankTotals::new(number, process, clip(process), window, analysis)
         })
         .collect();
     ranks.sort_by_key(|rank| rank.number);
@@ -177,7 +180,8 @@ fn plain_ranks(analysis: &Analysis) -> Vec<&ProcessTotals> {
             .flat_map(|segment| segment.threads.values())
             .map(|thread| {
                 thread.on_cpu_s()
-                    + thread.tally(Tally::BlindSamples) * seconds(analysis.header.sample_period_ns)
+                    + thread.tally(Tally::BlindSamples)
+                        * analysis.hosts[process.host].sample_period_s()
             })
             .sum::<f64>()
     };
@@ -194,6 +198,31 @@ fn plain_ranks(analysis: &Analysis) -> Vec<&ProcessTotals> {
         .values()
         .filter(|process| process.record.requested)
         .collect()
+}
+
+/// With several hosts: from when the last began to trace, to when the first stopped.
+fn common_window(ranks: &[&ProcessTotals], analysis: &Analysis) -> Window {
+    let Window {
+        mut from_ns,
+        mut to_ns,
+    } = window(ranks, analysis);
+    if analysis.hosts.len() > 1 {
+        let mut by_host = BTreeMap::<usize, Vec<&ProcessTotals>>::new();
+        ranks
+            .iter()
+            .for_each(|it| by_host.entry(it.host).or_default().push(it));
+        for ranks in by_host.values() {
+            let own = window(ranks, analysis);
+            from_ns = from_ns.max(own.from_ns);
+            if ranks.iter().any(|it| it.record.end.is_none()) {
+                to_ns = to_ns.min(own.to_ns);
+            }
+        }
+    }
+    Window {
+        from_ns,
+        to_ns: to_ns.max(from_ns),
+    }
 }
 
 /// From the first return of `MPI_Init` to the last entry of `MPI_Finalize`, as far as they were seen.

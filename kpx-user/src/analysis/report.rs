@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use super::catalog::Site;
+use super::hosts::Host;
 use super::locks::{Blocked, Lock};
 use super::network::Network;
 use super::openmp::OpenMp;
@@ -26,6 +27,9 @@ pub struct Report {
     pub basis: BTreeMap<&'static str, Option<Basis>>,
     pub efficiency: Efficiency,
     pub findings: Vec<Finding>,
+    pub hosts: Vec<Host>,
+    /// The most by which two hosts' times can be off from each other.
+    pub clock_error_s: f64,
     pub ranks: Vec<Rank>,
     pub call_sites: Vec<CallSite>,
     pub openmp: Option<OpenMp>,
@@ -101,6 +105,7 @@ pub enum FindingKind {
     CpuThrottling,
     Migration,
     TcpWithinHost,
+    SlowHost,
     Serialization,
     SmallMessages,
     Polling,

@@ -5,7 +5,7 @@ use serde::Serialize;
 use super::fold::Analysis;
 use super::off_cpu::{ranked, total};
 use super::ranks::RankTotals;
-use super::time::{Tally, seconds};
+use super::time::Tally;
 use crate::recording::preemption::Holder;
 use crate::recording::{Cause, Connection, CpuTimes};
 
@@ -48,11 +48,7 @@ pub fn tally(rank: &RankTotals, tally: Tally) -> f64 {
 }
 
 /// `is_rank` says whether a name is that of one of the job's ranks.
-pub fn scheduler(
-    analysis: &Analysis,
-    rank: &RankTotals,
-    is_rank: impl Fn(&str) -> bool,
-) -> Scheduler {
+pub fn scheduler(rank: &RankTotals, is_rank: impl Fn(&str) -> bool) -> Scheduler {
     let queued = || rank.threads.values().flat_map(|it| &it.off_cpu.queued_s);
     let named =
         queued().filter(|(taker, _)| matches!(taker.holder, Holder::Outsider | Holder::Watched));
@@ -78,20 +74,16 @@ pub fn scheduler(
         throttled_s: total(throttled.map(|it| *it.1)),
         switches: tally(rank, Tally::Switches).round() as u64,
         migrations: tally(rank, Tally::Migrations).round() as u64,
-        interrupt_s: share_of_cpus_s(analysis, rank, |times| &times.interrupt_ns),
-        stolen_s: share_of_cpus_s(analysis, rank, |times| &times.stolen_ns),
+        interrupt_s: share_of_cpus_s(rank, |times| &times.interrupt_ns),
+        stolen_s: share_of_cpus_s(rank, |times| &times.stolen_ns),
         minor_faults: rank.process.usage.minor_faults,
         major_faults: rank.process.usage.major_faults,
     }
 }
 
 /// The kernel counts these by CPU, so a rank gets its CPUs' rates for the time that it ran there.
-fn share_of_cpus_s(
-    analysis: &Analysis,
-    rank: &RankTotals,
-    column: fn(&CpuTimes) -> &Vec<u64>,
-) -> Option<f64> {
-    let [first, last] = analysis.cpu_times.as_slice() else {
+fn share_of_cpus_s(rank: &RankTotals, column: fn(&CpuTimes) -> &Vec<u64>) -> Option<f64> {
+    let [first, last] = rank.host.cpu_times.as_slice() else {
         return None;
     };
     let elapsed_ns = last
@@ -113,7 +105,7 @@ pub fn file_io(analysis: &Analysis, rank: &RankTotals) -> FileIo {
         .threads
         .values()
         .map(|it| it.off_cpu.blocked_s(|wait| wait.cause == Cause::File));
-    let working_s = tally(rank, Tally::FileSamples) * seconds(analysis.header.sample_period_ns);
+    let working_s = tally(rank, Tally::FileSamples) * rank.host.sample_period_s();
     // The kernel's counters take in sockets that are used like files.
     let without_tcp = |all: Option<u64>, as_file: fn(&Connection) -> Option<u64>| {
         let mut tcp = rank

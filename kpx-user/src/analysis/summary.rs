@@ -5,14 +5,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::calls::{RankCalls, call_sites};
 use super::efficiency::{efficiency, mean, split_hybrid};
 use super::findings::{Evidence, findings};
-use super::fold::Analysis;
+use super::fold::{Analysis, HostTotals};
 use super::profile::{Counted, RankSamples, profile};
 use super::ranks::{RankTotals, Window, ranks};
 use super::report::{
     Basis, End, Method, Overhead, Rank, Report, SCHEMA, SampleCounts, Shed, Thread, Times,
 };
 use super::time::{ThreadTotals, seconds};
-use super::{locks, network, openmp, scheduler, shed};
+use super::{hosts, locks, network, openmp, scheduler, shed};
 use crate::recording::{Coverage, ReturnProbes};
 use crate::wording;
 
@@ -20,8 +20,7 @@ use crate::wording;
 const DEEPEST_STACK: usize = 4096;
 
 impl Analysis {
-    /// `whole` says whether the file that held the records was.
-    pub fn report(&self, whole: bool) -> Report {
+    pub fn report(&self) -> Report {
         let (totals, window) = ranks(self);
         let catalog = &self.catalog;
         let shed_calls = shed::ever_shed(&self.coverage, window, |change| &change.shed_calls);
@@ -70,10 +69,14 @@ impl Analysis {
             openmp: openmp.as_ref(),
             locks: &locks,
             network: &network,
-            host_cpus: self.header.host.as_ref().map_or(0, |host| host.cpus.len()),
-            sample_period_s: seconds(self.header.sample_period_ns),
+            local_tcp: &network
+                .connections
+                .iter()
+                .filter(|it| it.joins_ranks_of_a_host())
+                .map(|it| it.rank)
+                .collect(),
         });
-        let complete = whole && self.progress.finished;
+        let complete = self.lost_hosts.is_empty() && self.hosts.iter().all(HostTotals::is_complete);
         let overhead = self.overhead(&totals, window);
         let mut report = Report {
             schema: SCHEMA,
@@ -83,7 +86,9 @@ impl Analysis {
                 .unwrap_or_default(),
             elapsed_s: window.seconds(),
             complete,
-            warnings: self.all_warnings(&ranks, &overhead, complete),
+            warnings: self.all_warnings(&ranks, &overhead),
+            hosts: self.host_rows(&totals, &ranks, window),
+            clock_error_s: seconds(self.clock_error_ns()),
             basis: self.basis(&totals, &ranks, &counted, window),
             overhead,
             efficiency,
@@ -103,6 +108,7 @@ impl Analysis {
             waits: Default::default(),
         };
         self.waits.add_to(&mut report, &totals, window, catalog);
+        hosts::blame_slow_hosts(&mut report);
         report
     }
 
@@ -125,12 +131,7 @@ impl Analysis {
         let end = record.end.unwrap_or_default();
         Rank {
             rank: rank.number,
-            host: self
-                .header
-                .host
-                .as_ref()
-                .map(|host| host.name.clone())
-                .unwrap_or_default(),
+            host: rank.host.name().to_owned(),
             pid: record.pid,
             name: record.name.clone(),
             mpi: record.mpi.clone(),
@@ -155,7 +156,7 @@ impl Analysis {
             },
             time_s: threads.first().map(|main| main.time_s).unwrap_or_default(),
             working_time_s: Times::mean(&working),
-            scheduler: scheduler::scheduler(self, rank, |name| names.contains(name)),
+            scheduler: scheduler::scheduler(rank, |name| names.contains(name)),
             file_io: scheduler::file_io(self, rank),
             threads,
             calls: calls.by_name(&self.catalog),
@@ -170,7 +171,7 @@ impl Analysis {
         };
         for (&frame, count) in rank.threads.values().flat_map(|thread| &thread.samples) {
             *samples.seconds_by_frame.entry(frame).or_default() +=
-                (count.outside + count.inside) * seconds(self.header.sample_period_ns);
+                (count.outside + count.inside) * rank.host.sample_period_s();
         }
         samples
     }
@@ -325,17 +326,9 @@ impl Analysis {
             .collect()
     }
 
-    fn all_warnings(&self, ranks: &[Rank], overhead: &Overhead, complete: bool) -> Vec<String> {
-        let mut warnings = self.warnings.clone();
-        if !complete {
-            let covered = wording::seconds(seconds(
-                self.progress.time_ns.saturating_sub(self.header.start_ns),
-            ));
-            warnings.insert(
-                0,
-                format!("the recording is torn: this report covers its first {covered}"),
-            );
-        }
+    fn all_warnings(&self, ranks: &[Rank], overhead: &Overhead) -> Vec<String> {
+        let mut warnings = self.host_warnings();
+        warnings.extend(self.warnings.iter().cloned());
         if overhead.lost_events > 0 {
             let lost = wording::count(overhead.lost_events);
             let remedy = if overhead.budget.is_none() {
@@ -347,7 +340,7 @@ impl Analysis {
         }
         if let Some(until_ns) = self.progress.calls_until_ns {
             let kept = wording::seconds(seconds(until_ns.saturating_sub(self.header.start_ns)));
-            warnings.push(format!("the recording holds single calls for the first {kept} only, for --max-size or a slow disk; the totals cover the whole run"));
+            warnings.push(format!("the recording holds single calls for the first {kept} only, for --max-size, --summary, or a slow disk or link; the totals cover the whole run"));
         }
         if ranks
             .iter()

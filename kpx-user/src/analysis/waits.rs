@@ -69,6 +69,10 @@ pub struct Waits {
 }
 
 impl Waits {
+    pub fn set_clock_error(&mut self, error_ns: u64) {
+        let _ = error_ns;
+    }
+
     /// Returns the record unless it is of no use to any other analysis.
     pub fn take(&mut self, record: Content, catalog: &Catalog) -> Option<Content> {
         if self.has_finished {

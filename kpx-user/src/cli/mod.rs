@@ -1,5 +1,7 @@
 //! The command line: one file a command, which parses and wires.
 
+mod cluster;
+mod hosts;
 mod output;
 mod report;
 mod stuck;
@@ -38,6 +40,10 @@ enum Command {
     Report(report::Options),
     /// Say where every rank of a job is now, and whom it waits for
     Stuck(stuck::Options),
+    /// Attach on every host of a job, through Slurm or ssh
+    Cluster(cluster::Options),
+    #[command(hide = true)]
+    Agent(cluster::AgentOptions),
 }
 
 pub fn run() -> Result<ExitCode> {
@@ -45,7 +51,9 @@ pub fn run() -> Result<ExitCode> {
     match arguments.command {
         None => trace::run(arguments.trace),
         Some(Command::Report(options)) => report::run(&options),
-        Some(Command::Stuck(options)) => stuck::run(options),
+        Some(Command::Stuck(options)) => stuck::run(&options),
+        Some(Command::Cluster(options)) => cluster::run(&options),
+        Some(Command::Agent(options)) => cluster::run_agent(&options),
     }
 }
 

@@ -7,12 +7,11 @@ use std::process::ExitCode;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use super::output::{self, Format};
 use super::{complain, say};
 use crate::collect::session::{self, Signals};
-use crate::collect::{Collector, Request, priority};
+use crate::collect::{Collector, Request};
 use crate::job::launch::{Launched, Pending};
 use crate::job::{caller, discovery};
 use crate::probes::{Feature, check_privileges};
@@ -40,21 +39,31 @@ pub struct Options {
     /// Trace just the pids given
     #[arg(long, conflicts_with = "words")]
     only: bool,
-    /// Stop after this long, such as 30s or 5m [default: at Ctrl-C, or the job's end]
-    #[arg(short, long, value_parser = parse_duration)]
-    duration: Option<Duration>,
     /// Write the recording here [default: a new name in the current folder]
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
+    #[command(flatten)]
+    tracing: Tracing,
+    /// Start this command as the user who called sudo, trace it, and exit with its status
+    #[arg(last = true, value_name = "COMMAND")]
+    words: Vec<OsString>,
+}
+
+/// The options that `cluster` shares.
+#[derive(clap::Args)]
+pub struct Tracing {
+    /// Stop after this long, such as 30s or 5m [default: at Ctrl-C, or the job's end]
+    #[arg(short, long, value_parser = parse_duration)]
+    pub duration: Option<Duration>,
     /// Write the report here, and not to stdout
     #[arg(long, value_name = "FILE")]
-    report: Option<PathBuf>,
+    pub report: Option<PathBuf>,
     /// Overwrite existing files
     #[arg(long)]
-    force: bool,
+    pub force: bool,
     /// The report's format
     #[arg(long, value_enum, default_value_t)]
-    format: Format,
+    pub format: Format,
     /// The most that tracing may slow the job, over any two seconds
     #[arg(long, value_name = "PERCENT", default_value = "2%", value_parser = parse_budget)]
     budget: f64,
@@ -72,9 +81,26 @@ pub struct Options {
     max_size: u64,
     #[arg(long, value_enum, value_delimiter = ',', hide = true)]
     without: Vec<Feature>,
-    /// Start this command as the user who called sudo, trace it, and exit with its status
-    #[arg(last = true, value_name = "COMMAND")]
-    words: Vec<OsString>,
+}
+
+impl Tracing {
+    pub fn request(&self) -> Request {
+        Request {
+            budget: (!self.exact).then_some(self.budget),
+            count: self.count.clone(),
+            never_return_probes: self.return_probes == ReturnProbes::Never,
+            max_bytes: self.max_size,
+            without: self.without.clone(),
+        }
+    }
+
+    pub fn until(&self, is_launched: bool) -> String {
+        match self.duration {
+            Some(duration) => format!("for {}", humantime::format_duration(duration)),
+            None if is_launched => "until it ends".to_owned(),
+            None => "until Ctrl-C or its end".to_owned(),
+        }
+    }
 }
 
 /// A bare number is seconds.
@@ -109,21 +135,13 @@ pub fn run(options: Options) -> Result<ExitCode> {
         .collect::<Result<Vec<u32>>>()?;
     check_privileges()?;
     let path = options.output.clone().unwrap_or_else(new_name);
-    for path in options.report.iter().chain([&path]) {
-        caller::check_free(path, options.force)?;
+    for path in options.tracing.report.iter().chain([&path]) {
+        caller::check_free(path, options.tracing.force)?;
     }
     let pending = (!options.words.is_empty())
         .then(|| Pending::fork(&options.words))
         .transpose()?;
-    // Each rank takes a few descriptors, and each of its libraries one.
-    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
-    priority::wake_promptly();
-
-    let mut launched = None;
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build()?;
+    let (runtime, mut launched) = (session::prepare()?, None);
     let mut signals = runtime.block_on(async { Signals::catch() })?;
     let traced = runtime.block_on(trace(
         &options,
@@ -153,13 +171,7 @@ async fn trace(
     launched: &mut Option<Launched>,
     signals: &mut Signals,
 ) -> Result<()> {
-    let mut collector = Collector::new(&Request {
-        budget: (!options.exact).then_some(options.budget),
-        count: options.count.clone(),
-        never_return_probes: options.return_probes == ReturnProbes::Never,
-        max_bytes: options.max_size,
-        without: options.without.clone(),
-    })?;
+    let mut collector = Collector::new(&options.tracing.request(), None)?;
     match &pending {
         Some(pending) => collector.await_launch(pending.pid())?,
         None => session::watch_job(&mut collector, pids, options.only)?,
@@ -167,11 +179,12 @@ async fn trace(
     collector.survey()?;
     let mut outputs = caller::Outputs::default();
     let report_file = options
+        .tracing
         .report
         .as_ref()
-        .map(|path| outputs.create(path, options.force))
+        .map(|path| outputs.create(path, options.tracing.force))
         .transpose()?;
-    collector.begin(outputs.create(&path, options.force)?)?;
+    collector.begin(Box::new(outputs.create(&path, options.tracing.force)?))?;
     *launched = pending.map(Pending::exec).transpose()?;
     outputs.keep();
 
@@ -179,24 +192,26 @@ async fn trace(
         || collector.describe(),
         |program| program.to_string_lossy().into_owned(),
     );
-    let until = match options.duration {
-        Some(duration) => format!("for {}", humantime::format_duration(duration)),
-        None if launched.is_some() => "until it ends".to_owned(),
-        None => "until Ctrl-C or its end".to_owned(),
-    };
+    let until = options.tracing.until(launched.is_some());
     say(&format!(
         "Tracing {subject} {until}; recording to {}",
         path.display()
     ));
-    session::run(&mut collector, signals, launched.as_mut(), options.duration).await?;
+    session::run(
+        &mut collector,
+        signals,
+        launched.as_mut(),
+        options.tracing.duration,
+    )
+    .await?;
 
     let (analysis, written) = collector.finish()?;
-    let report = analysis.report(true);
+    let report = analysis.report();
     let printed = match report_file {
-        Some(file) => output::print(&report, options.format, render::text, file),
+        Some(file) => output::print(&report, options.tracing.format, render::text, file),
         None => output::print(
             &report,
-            options.format,
+            options.tracing.format,
             render::text,
             std::io::stdout().lock(),
         ),
@@ -206,7 +221,7 @@ async fn trace(
     printed
 }
 
-fn new_name() -> PathBuf {
+pub fn new_name() -> PathBuf {
     let stamp = humantime::format_rfc3339_seconds(SystemTime::now())
         .to_string()
         .replace(['-', ':', 'Z'], "")

@@ -3,8 +3,6 @@
 mod budget;
 mod loading;
 
-use std::fs::File;
-
 use anyhow::Result;
 use kpx_common::events::{Header, kind};
 use nix::time::ClockId;
@@ -14,7 +12,7 @@ use super::counters::Counters;
 use super::event::{self, clock_ns, monotonic_ns};
 use super::places::Places;
 use super::process::Process;
-use super::sink::Sink;
+use super::sink::{Sink, Uplink};
 use super::stacks::{Tools, UNNAMED_CALL};
 use super::survey::{Surveyor, note_hazards};
 use super::unwind::Unwinder;
@@ -66,7 +64,7 @@ pub struct Collector {
 }
 
 impl Collector {
-    pub fn new(request: &Request) -> Result<Self> {
+    pub fn new(request: &Request, uplink: Option<Uplink>) -> Result<Self> {
         let (mut probes, mut rings) = Probes::load(request.budget, &request.without)?;
         let costs = calibration::measure(&mut probes, &mut rings)?;
 
@@ -85,7 +83,7 @@ impl Collector {
             call_cost_ns: costs.call.total_ns(),
             ..recording::Header::default()
         };
-        let sink = Sink::new(request.max_bytes);
+        let sink = Sink::new(request.max_bytes, uplink);
         Ok(Self {
             probes,
             rings,
@@ -176,7 +174,7 @@ impl Collector {
     }
 
     /// Places the probes, and starts the clock.
-    pub fn begin(&mut self, recording: File) -> Result<()> {
+    pub fn begin(&mut self, recording: recording::Target) -> Result<()> {
         self.probes.start_sampling(self.header.sample_period_ns)?;
         self.arrange();
         for process in self.processes.values_mut() {
@@ -233,6 +231,13 @@ impl Collector {
                 None => format!("{name}, which has loaded neither MPI nor OpenMP so far"),
             },
         }
+    }
+
+    pub fn ranks(&self) -> usize {
+        self.processes
+            .values()
+            .filter(|it| it.target.library.is_some())
+            .count()
     }
 
     pub fn has_work(&self) -> bool {

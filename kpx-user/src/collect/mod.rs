@@ -16,7 +16,7 @@ mod mpi;
 mod network;
 mod off_cpu;
 mod places;
-pub mod priority;
+mod priority;
 mod process;
 pub mod session;
 mod sink;
@@ -29,10 +29,13 @@ pub mod unwind;
 mod usage;
 
 pub use collector::Collector;
+pub use event::monotonic_ns;
+pub use sink::Uplink;
 
 use crate::probes::Feature;
 
 /// How to trace.
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub struct Request {
     /// A fraction of the run time; `None` never sheds a probe.
     pub budget: Option<f64>,

@@ -6,9 +6,11 @@ use std::task::Poll;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::Signal;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
+use tokio::runtime::Runtime;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{Instant, sleep_until};
 
@@ -25,6 +27,25 @@ const TICK_NS: u64 = PERIOD_NS / TICKS_PER_PERIOD;
 const WRITING_TICK: u64 = TICKS_PER_PERIOD / 2;
 /// A process can fork between the look at /proc and being watched, so look until nothing is new.
 const MOST_LOOKS: usize = 4;
+
+/// Each rank and library takes a descriptor or more, and so does each host of a cluster.
+pub fn allow_many_files() -> Result<()> {
+    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    Ok(setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?)
+}
+
+pub fn runtime() -> Result<Runtime> {
+    Ok(tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?)
+}
+
+/// Makes this process fit to trace.
+pub fn prepare() -> Result<Runtime> {
+    allow_many_files()?;
+    super::priority::wake_promptly();
+    runtime()
+}
 
 /// Watches the processes that `-p` means.
 pub fn watch_job(collector: &mut Collector, pids: &[u32], only: bool) -> Result<()> {
@@ -77,6 +98,13 @@ impl Signals {
             child: catch(Signal::SIGCHLD)?,
             _file_too_large: catch(Signal::SIGXFSZ)?,
         })
+    }
+}
+
+impl Signals {
+    /// Waits for one that asks to stop.
+    pub async fn ending(&mut self) {
+        next_of(&mut self.ending).await;
     }
 }
 

@@ -1,7 +1,6 @@
 //! Where records go: into the file and the analysis, on a thread of their own, so that a slow disk
 //! never delays the governor.
 
-use std::fs::File;
 use std::io::{self, Write};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
@@ -11,7 +10,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 
 use crate::analysis::Analysis;
-use crate::recording::{Calls, Content, Header, Progress, Timeline, Writer};
+use crate::recording::{Calls, Clock, Content, Header, Progress, Target, Timeline, Writer};
 
 /// About 30 MiB of single calls may wait for the disk.
 const MOST_QUEUED_CALLS: u64 = 400_000;
@@ -27,7 +26,7 @@ struct Shared {
     has_flushed: AtomicBool,
 }
 
-struct CountedFile(File, Arc<Shared>);
+struct CountedFile(Target, Arc<Shared>);
 
 impl Write for CountedFile {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
@@ -41,7 +40,15 @@ impl Write for CountedFile {
     }
 }
 
+/// What the agent of a cluster trace adds to a recording.
+pub struct Uplink {
+    pub run: u64,
+    pub clocks: mpsc::Receiver<Clock>,
+}
+
 pub struct Sink {
+    /// With one, the front end does the analysis.
+    uplink: Option<Uplink>,
     batch: Vec<Content>,
     sender: mpsc::Sender<Vec<Content>>,
     /// Until there is a file.
@@ -54,9 +61,10 @@ pub struct Sink {
 }
 
 impl Sink {
-    pub fn new(max_bytes: u64) -> Self {
+    pub fn new(max_bytes: u64, uplink: Option<Uplink>) -> Self {
         let (sender, batches) = mpsc::channel();
         Self {
+            uplink,
             batch: Vec::new(),
             sender,
             batches: Some(batches),
@@ -69,8 +77,13 @@ impl Sink {
     }
 
     /// Starts the file with `header`, ahead of the records that were put while the probes were placed.
-    pub fn open(&mut self, file: File, header: Header) -> Result<()> {
-        self.batch.insert(0, Content::Header(header));
+    pub fn open(&mut self, file: Target, header: Header) -> Result<()> {
+        let (run, analyses) = (
+            self.uplink.as_ref().map_or(0, |it| it.run),
+            self.uplink.is_none(),
+        );
+        self.batch
+            .insert(0, Content::Header(Header { run, ..header }));
         let (batches, target) = (
             self.batches
                 .take()
@@ -80,7 +93,7 @@ impl Sink {
         self.thread = Some(
             std::thread::Builder::new()
                 .name("kpx-writer".into())
-                .spawn(move || write_all(&batches, target))?,
+                .spawn(move || write_all(&batches, target, analyses))?,
         );
         Ok(())
     }
@@ -117,6 +130,8 @@ impl Sink {
     /// Has everything so far written out.
     pub fn flush(&mut self, progress: Progress) {
         self.unflushed_calls = 0;
+        let clocks = self.uplink.iter().flat_map(|it| it.clocks.try_iter());
+        self.batch.extend(clocks.map(Content::Clock));
         self.put(Content::Progress(Progress {
             calls_until_ns: self.calls_until_ns,
             ..progress
@@ -154,6 +169,7 @@ impl Sink {
 fn write_all(
     batches: &mpsc::Receiver<Vec<Content>>,
     target: CountedFile,
+    analyses: bool,
 ) -> (Analysis, Result<()>) {
     let shared = target.1.clone();
     let mut analysis = Analysis::default();
@@ -163,7 +179,9 @@ fn write_all(
             let count = calls.call.len() as u64;
             shared.queued_calls.fetch_sub(count, Relaxed);
         }
-        analysis.take(record.clone());
+        if analyses {
+            analysis.take(record.clone());
+        }
         if let Ok(open) = &mut writer {
             let ends_chunk = matches!(record, Content::Progress(_));
             let written = open

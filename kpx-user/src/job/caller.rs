@@ -2,7 +2,7 @@
 
 use std::ffi::CString;
 use std::fs::{File, OpenOptions};
-use std::os::unix::fs::{FileTypeExt, OpenOptionsExt, PermissionsExt, fchown};
+use std::os::unix::fs::{FileTypeExt, OpenOptionsExt, PermissionsExt, fchown, lchown};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -85,16 +85,7 @@ impl Outputs {
             Some(special) if !special.is_file() && !special.is_symlink() => {
                 return options.open(path).with_context(refused);
             }
-            Some(_) => {
-                let aside = path.with_file_name(format!(
-                    ".kpx-{}-{}",
-                    std::process::id(),
-                    self.replaced.len()
-                ));
-                std::fs::rename(path, &aside)
-                    .with_context(|| format!("cannot replace {shown}; name another file"))?;
-                self.replaced.push((aside, path.to_owned()));
-            }
+            Some(_) => self.set_aside(path)?,
             None => {}
         }
         let file = options.create_new(true).open(path).with_context(|| {
@@ -110,6 +101,31 @@ impl Outputs {
         Ok(file)
     }
 
+    pub fn set_aside(&mut self, path: &Path) -> Result<()> {
+        let aside = path.with_file_name(format!(
+            ".kpx-{}-{}",
+            std::process::id(),
+            self.replaced.len()
+        ));
+        std::fs::rename(path, &aside)
+            .with_context(|| format!("cannot replace {}; name another file", path.display()))?;
+        self.replaced.push((aside, path.to_owned()));
+        Ok(())
+    }
+
+    pub fn create_folder(&mut self, path: &Path) -> Result<()> {
+        if !path.is_dir() {
+            std::fs::create_dir(path).with_context(|| {
+                format!("cannot create the folder {}; name another", path.display())
+            })?;
+            if let Some(caller) = Caller::find() {
+                lchown(path, Some(caller.uid.as_raw()), Some(caller.gid.as_raw())).ok();
+            }
+            self.made.push(path.to_owned());
+        }
+        Ok(())
+    }
+
     pub fn keep(mut self) {
         self.made = self.replaced.drain(..).map(|(aside, _)| aside).collect();
     }
@@ -117,8 +133,10 @@ impl Outputs {
 
 impl Drop for Outputs {
     fn drop(&mut self) {
-        for path in &self.made {
-            std::fs::remove_file(path).ok();
+        for path in self.made.iter().rev() {
+            std::fs::remove_file(path)
+                .or_else(|_| std::fs::remove_dir(path))
+                .ok();
         }
         for (aside, path) in self.replaced.iter().rev() {
             std::fs::rename(aside, path).ok();

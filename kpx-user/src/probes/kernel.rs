@@ -26,7 +26,9 @@ const USAGE_FIELDS: [&str; 6] = [
 ];
 
 /// What `--without` can take away, to try the paths for kernels that lack it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, serde::Serialize, serde::Deserialize,
+)]
 pub enum Feature {
     Btf,
     Sessions,

@@ -1,12 +1,13 @@
 //! The records of `proto/recording.proto`, and the MCAP file that holds them.
 
+pub mod merge;
 mod reader;
 mod writer;
 
-pub use reader::read;
+pub use reader::{Reader, read};
 pub use records::record::Content;
 pub use records::*;
-pub use writer::Writer;
+pub use writer::{Target, Writer};
 
 #[expect(
     clippy::large_enum_variant,

@@ -2,6 +2,7 @@
 
 mod calls;
 pub mod format;
+mod hosts;
 mod kernel;
 mod overview;
 mod profile;
@@ -17,6 +18,7 @@ const TOP_ROWS: usize = 10;
 pub fn text(report: &Report) -> String {
     let mut out = String::new();
     overview::write(&mut out, report);
+    hosts::write(&mut out, report);
     waits::write(&mut out, report);
     calls::write(&mut out, report, TOP_ROWS);
     threads::write(&mut out, report, TOP_ROWS);

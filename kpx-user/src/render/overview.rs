@@ -26,6 +26,9 @@ const PARTS: [(&str, PartOf); 8] = [
 
 pub fn write(out: &mut String, report: &Report) {
     line(out, headline(report));
+    if !report.complete {
+        line(out, "This report is partial; see the warnings at its end.");
+    }
     let efficiency = report.efficiency;
     let Some(parallel) = efficiency.parallel else {
         return line(out, "\nThe trace holds no time of any rank.");
@@ -81,6 +84,7 @@ pub fn write(out: &mut String, report: &Report) {
             FindingKind::OpenmpOverhead => "OpenMP's overhead",
             FindingKind::LockContention => "Contention for a lock",
             FindingKind::CpuThrottling => "The CPU quota",
+            FindingKind::SlowHost => "A slow host",
             FindingKind::Migration => "Migration",
             FindingKind::TcpWithinHost => "TCP within a host",
             FindingKind::Serialization => "Serialization",
@@ -105,14 +109,19 @@ pub fn write(out: &mut String, report: &Report) {
 }
 
 fn headline(report: &Report) -> String {
-    let ranks = match report.ranks.as_slice() {
-        [] => "no ranks".to_owned(),
-        [only] => format!("1 rank on {}", plain(&only.host)),
-        [first, ..] => format!(
-            "{} ranks on {}",
-            count(report.ranks.len() as u64),
-            plain(&first.host)
-        ),
+    let hosts: Vec<_> = report
+        .hosts
+        .iter()
+        .filter(|it| !it.ranks.is_empty())
+        .collect();
+    let place = match hosts[..] {
+        [only] => plain(&only.name),
+        _ => format!("{} hosts", count(hosts.len() as u64)),
+    };
+    let ranks = match report.ranks.len() {
+        0 => "no ranks".to_owned(),
+        1 => format!("1 rank on {place}"),
+        many => format!("{} ranks on {place}", count(many as u64)),
     };
     let mpi = report
         .ranks
@@ -228,6 +237,16 @@ pub fn write_notes(out: &mut String, report: &Report) {
             &format!(
                 "To hold the budget, these were probed for only a part of the time: {}. --exact probes every call.",
                 calls.join(", ")
+            ),
+        );
+    }
+    if report.hosts.len() > 1 && report.clock_error_s > 0.0 {
+        let error = seconds(report.clock_error_s);
+        paragraph(
+            out,
+            "- ",
+            &format!(
+                "The hosts' clocks agree within {error}, so no shorter wait is blamed on any rank."
             ),
         );
     }

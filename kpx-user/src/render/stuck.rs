@@ -36,6 +36,9 @@ pub fn text(verdict: &Verdict) -> String {
             line(&mut text, format!("    {wait}"));
         }
     }
+    for warning in &verdict.warnings {
+        line(&mut text, format!("Warning: {}.", wording::plain(warning)));
+    }
     text
 }
 
@@ -76,6 +79,7 @@ fn doing(rank: &Standing) -> String {
     let call = rank
         .seen
         .call
+        .as_deref()
         .map_or_else(|| "outside MPI".to_owned(), |call| format!("in {call}"));
     let site = rank
         .seen
@@ -137,7 +141,8 @@ mod tests {
             rank,
             pid: 1,
             state: State::Blocked,
-            call: Some("MPI_Recv"),
+            call: Some("MPI_Recv".to_owned()),
+            host: None,
             site: Some(Site {
                 function: Some("shift".to_owned()),
                 file: Some("/src/ring.c".to_owned()),

@@ -6,6 +6,8 @@ mod bad_input;
 mod budget;
 mod calls;
 mod checks;
+mod clocks;
+mod cluster;
 mod command_line;
 mod counts;
 mod efficiency;

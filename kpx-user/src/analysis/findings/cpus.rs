@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use super::{Evidence, undisturbed};
 use crate::analysis::efficiency::max;
 use crate::analysis::off_cpu::{ranked, total};
+use crate::analysis::ranks::RankTotals;
 use crate::analysis::report::{Finding, FindingKind, Times};
 use crate::analysis::time::{Tally, ThreadTotals};
 use crate::wording::{capitalised, count, list_text, plain, ranks_text, seconds};
@@ -106,7 +107,7 @@ fn contention(evidence: &Evidence) -> Option<Finding> {
     let delay_s = max(working().map(Times::useful)) - max(working().map(undisturbed));
     let (cost_s, what, advice) = match all.preempted_by.first() {
         Some(taker) if taker.own => {
-            let (why, advice) = crowding(evidence);
+            let (why, advice) = crowding(evidence, &evidence.totals[worst]);
             (
                 lost_s,
                 format!(
@@ -145,9 +146,13 @@ fn contention(evidence: &Evidence) -> Option<Finding> {
 }
 
 /// Why the job's threads take each other's CPUs, and the cure.
-fn crowding(evidence: &Evidence) -> (String, &'static str) {
+fn crowding(evidence: &Evidence, worst: &RankTotals) -> (String, &'static str) {
     let mut bound = BTreeMap::<&[u32], usize>::new();
-    for rank in evidence.totals {
+    for rank in evidence
+        .totals
+        .iter()
+        .filter(|it| it.process.host == worst.process.host)
+    {
         for (tid, thread) in &rank.threads {
             let is_busy =
                 thread.on_cpu_s() + thread.off_cpu.runqueue_s() >= BUSY * evidence.window_s;
@@ -159,7 +164,7 @@ fn crowding(evidence: &Evidence) -> (String, &'static str) {
     let busy: usize = bound.values().sum();
     let tightest = bound
         .iter()
-        .filter(|(cpus, threads)| **threads > cpus.len() && cpus.len() < evidence.host_cpus);
+        .filter(|(cpus, threads)| **threads > cpus.len() && cpus.len() < worst.host.cpus());
     match tightest.max_by_key(|(cpus, threads)| **threads / cpus.len()) {
         Some((cpus, threads)) => (
             format!(
@@ -168,10 +173,10 @@ fn crowding(evidence: &Evidence) -> (String, &'static str) {
             ),
             "Widen the binding, so that each rank and thread has a core of its own.",
         ),
-        None if busy > evidence.host_cpus => (
+        None if busy > worst.host.cpus() => (
             format!(
                 ": {busy} threads are busy, and the host has {} CPUs",
-                evidence.host_cpus
+                worst.host.cpus()
             ),
             "Run no more ranks and threads than cores.",
         ),

@@ -171,7 +171,7 @@ fn unequal_threads(rank: &RankTotals, evidence: &Evidence) -> Option<Finding> {
     let longest_s = max(workers().map(|(_, it)| it.life_s()));
     if !rank.team.is_empty()
         || longest_s < LONG_LIFE * window_s
-        || workers().count() > evidence.host_cpus
+        || workers().count() > rank.host.cpus()
     {
         return None;
     }

@@ -139,7 +139,7 @@ fn damaged_records_give_a_report_all_the_same() {
                 }
             }
         }
-        let report = analyse(records).report(true);
+        let report = analyse(records).report();
         let waiting_s = report.waits.mpi_time.waiting_s;
         let in_calls_s: f64 = report.call_sites.iter().map(|it| it.totals.time_s).sum();
         assert!(waiting_s <= in_calls_s * 1.000_001, "seed {seed}");
@@ -182,7 +182,7 @@ fn report_on(calls: Vec<Vec<Call>>, timelines: Vec<Timeline>) -> Report {
         first_calls..first_calls,
         timelines.into_iter().map(Content::Timeline),
     );
-    analyse(records).report(true)
+    analyse(records).report()
 }
 
 fn milliseconds(time_s: f64) -> u64 {

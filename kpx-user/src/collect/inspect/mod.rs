@@ -95,6 +95,7 @@ pub fn observe(Ranks(ranks): &Ranks, duration: Duration) -> Result<Vec<Observati
         let pid = process.pid;
         let unseen = Observation {
             rank,
+            host: None,
             pid,
             state: State::Unknown,
             call: None,
@@ -159,10 +160,10 @@ fn describe(
         .any(|(other, watch)| *other != tid && watch.may_call_mpi());
     Some(Observation {
         state,
-        call: entry.map(|entry| entry.call.name.as_str()),
+        call: entry.map(|entry| entry.call.name.clone()),
         site: process.site(tid, &[tail_jump.as_slice(), callers].concat(), symbolizer),
         other_threads: is_held && has_others && process.allows_threads(),
         wait,
-        ..*unseen
+        ..unseen.clone()
     })
 }

@@ -1,0 +1,134 @@
+//! `kpx-trace cluster`, and the agent that it starts on each host.
+
+use std::hash::{BuildHasher, RandomState};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, ensure};
+
+use super::output;
+use super::report::{FAILURE, RECORDING, analyse, files_in};
+use super::trace::{Tracing, new_name};
+use super::{hosts, say};
+use crate::cluster::agent;
+use crate::cluster::front_end::{self, Step};
+use crate::cluster::hosts::file_stem;
+use crate::cluster::protocol::Work;
+use crate::collect::{Request, session};
+use crate::job::caller::{self, Outputs};
+use crate::render;
+
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("job").required(true))]
+pub struct Options {
+    #[command(flatten)]
+    hosts: hosts::Options,
+    /// Write the recordings into this folder [default: a new name in the current folder]
+    #[arg(short, long, value_name = "FOLDER")]
+    output: Option<PathBuf>,
+    /// Keep only totals by the second, and so no wait states; for very large jobs
+    #[arg(long)]
+    summary: bool,
+    #[command(flatten)]
+    tracing: Tracing,
+}
+
+#[derive(clap::Args)]
+pub struct AgentOptions {
+    /// Removes its own executable and that one's folder
+    #[arg(long)]
+    temporary: bool,
+}
+
+pub fn run_agent(options: &AgentOptions) -> Result<ExitCode> {
+    if options.temporary {
+        // At once, since Slurm ends a step with SIGKILL.
+        let executable = std::env::current_exe()?;
+        std::fs::remove_file(&executable)?;
+        executable.parent().map(std::fs::remove_dir);
+    }
+    agent::run().map(|()| ExitCode::SUCCESS)
+}
+
+fn create(path: &Path) -> Result<std::fs::File> {
+    let mut outputs = Outputs::default();
+    outputs.create(path, false).inspect(|_| outputs.keep())
+}
+
+pub fn run(options: &Options) -> Result<ExitCode> {
+    let tracing = &options.tracing;
+    let request = Request {
+        max_bytes: if options.summary {
+            0
+        } else {
+            tracing.request().max_bytes
+        },
+        ..tracing.request()
+    };
+    let run = RandomState::new().hash_one(std::process::id()) | 1;
+    let plan = options
+        .hosts
+        .plan(Work::Trace { request, run }, tracing.duration)?;
+    let folder = options
+        .output
+        .clone()
+        .unwrap_or_else(|| new_name().with_extension(""));
+    let shown = folder.display();
+    let old = [RECORDING, FAILURE]
+        .map(|kind| files_in(&folder, kind))
+        .concat();
+    ensure!(
+        old.is_empty() || tracing.force,
+        "{shown} holds recordings; pass --force to replace them, or name another folder"
+    );
+    tracing
+        .report
+        .iter()
+        .try_for_each(|path| caller::check_free(path, tracing.force))?;
+    let mut outputs = Outputs::default();
+    outputs.create_folder(&folder)?;
+    old.iter().try_for_each(|path| outputs.set_aside(path))?;
+    let report_file = tracing
+        .report
+        .as_ref()
+        .map(|it| outputs.create(it, tracing.force))
+        .transpose()?;
+
+    let path_of = |host: &str, kind: &str| folder.join(format!("{}.{kind}", file_stem(host)));
+    let recording = |host: &str| {
+        let path = path_of(host, RECORDING);
+        Box::new(move || create(&path)) as _
+    };
+    let tell = |step: Step| match step {
+        Step::Started { ranks, hosts } => say(&format!(
+            "Tracing {ranks} ranks on {hosts} of {} hosts {}; recording to {shown}",
+            plan.hosts.len(),
+            tracing.until(false)
+        )),
+        other => hosts::tell(&other),
+    };
+    session::allow_many_files()?;
+    let outcome = session::runtime()?.block_on(front_end::gather(&plan, recording, &tell))?;
+    if files_in(&folder, RECORDING).is_empty() {
+        return Err(hosts::nothing_found(&outcome));
+    }
+    outputs.keep();
+    for (host, reason) in &outcome.failures {
+        let text = serde_json::json!({ "host": host, "reason": reason }).to_string();
+        create(&path_of(host, FAILURE))?
+            .write_all(text.as_bytes())
+            .with_context(|| format!("cannot write to {shown}; free some space"))?;
+    }
+    let report = analyse(std::slice::from_ref(&folder))?.report();
+    match report_file {
+        Some(file) => output::print(&report, tracing.format, render::text, file),
+        None => output::print(
+            &report,
+            tracing.format,
+            render::text,
+            std::io::stdout().lock(),
+        ),
+    }?;
+    Ok(ExitCode::SUCCESS)
+}

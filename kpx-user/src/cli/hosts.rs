@@ -1,0 +1,120 @@
+//! The options that name a job on a cluster, for `cluster` and `stuck`.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
+
+use super::say;
+use super::trace::parse_duration;
+use crate::cluster::front_end::{Outcome, Plan, Step};
+use crate::cluster::hosts;
+use crate::cluster::protocol::{Selector, Task, Work};
+use crate::cluster::transport::Transport;
+
+const SHORTEST_TIMEOUT: Duration = Duration::from_secs(3);
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Options {
+    /// The ranks of this Slurm job, reached with srun
+    #[arg(long, value_name = "ID", group = "job", value_parser = parse_job)]
+    slurm_job: Option<String>,
+    /// The ranks on these hosts, reached with ssh: a list such as n[01-64], or a host file
+    #[arg(
+        long,
+        value_name = "LIST|FILE",
+        group = "job",
+        requires = "name",
+        allow_hyphen_values = true
+    )]
+    hosts: Option<String>,
+    /// The same, always from a file
+    #[arg(long, value_name = "FILE", group = "job", requires = "name")]
+    hostfile: Option<PathBuf>,
+    /// Matches part of the ranks' process name
+    #[arg(long, value_name = "REGEX", conflicts_with = "slurm_job", allow_hyphen_values = true, value_parser = parse_pattern)]
+    name: Option<String>,
+    /// Replaces ssh and its options; it is run as COMMAND HOST WORDS…
+    #[arg(long, value_name = "COMMAND")]
+    ssh: Option<String>,
+    /// Give up on a host that is silent for this long
+    #[arg(long, default_value = "20s", value_parser = parse_duration)]
+    timeout: Duration,
+}
+
+fn parse_job(text: &str) -> Result<String, &'static str> {
+    let is_id = text.starts_with(|it: char| it.is_ascii_digit())
+        && text
+            .chars()
+            .all(|it| it.is_ascii_digit() || "_+".contains(it));
+    is_id
+        .then(|| text.to_owned())
+        .ok_or("give a job's id as squeue shows it")
+}
+
+fn parse_pattern(text: &str) -> Result<String, regex_lite::Error> {
+    regex_lite::Regex::new(text).map(|_| text.to_owned())
+}
+
+impl Options {
+    pub fn plan(&self, work: Work, duration: Option<Duration>) -> Result<Plan> {
+        ensure!(
+            self.timeout >= SHORTEST_TIMEOUT,
+            "agents report once a second; give a --timeout of 3s or more"
+        );
+        let mut transport = Transport::ssh(self.ssh.as_deref())?;
+        let name = || Selector::Name(self.name.clone().unwrap_or_default());
+        let (selector, hosts) = match (&self.slurm_job, &self.hosts, &self.hostfile) {
+            (Some(job), ..) => {
+                let (id, hosts) = Transport::slurm(job)?;
+                if self.ssh.is_none() {
+                    transport = Transport::Slurm(id.clone());
+                }
+                (Selector::SlurmJob(id), hosts)
+            }
+            (_, Some(list), _) => (name(), hosts::named(list)?),
+            (.., Some(file)) => (
+                name(),
+                hosts::named(&std::path::absolute(file)?.to_string_lossy())?,
+            ),
+            _ => bail!("name the job with --slurm-job, or with --hosts and --name"),
+        };
+        Ok(Plan {
+            hosts,
+            transport,
+            task: Task {
+                selector,
+                work,
+                timeout: self.timeout,
+            },
+            duration,
+        })
+    }
+}
+
+/// Says all steps but the start, which each command words itself.
+pub fn tell(step: &Step) {
+    match step {
+        Step::Preparing {
+            ready,
+            failed,
+            hosts,
+        } => say(&format!(
+            "{ready} of {hosts} hosts are ready, and {failed} have failed"
+        )),
+        Step::Failed { host, reason } => say(&format!("{host} failed: {reason}")),
+        Step::Started { .. } => {}
+    }
+}
+
+pub fn nothing_found(outcome: &Outcome) -> anyhow::Error {
+    match outcome.failures.first() {
+        Some((host, reason)) if outcome.without_ranks == 0 => {
+            anyhow::anyhow!("no host could be traced; {host}: {reason}")
+        }
+        _ => anyhow::anyhow!(
+            "no host that answered has a rank of that job; check --name or the job's id, and that it runs"
+        ),
+    }
+}

@@ -1,0 +1,163 @@
+//! One host's side of a cluster trace. It talks to the front end through stdin and stdout, and
+//! detaches when that goes silent.
+
+use std::io::{self, Write};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+use super::protocol::{self, News, Order, Task, Work};
+use super::selection;
+use crate::collect::inspect::{self, Ranks};
+use crate::collect::session::{self, Signals};
+use crate::collect::{Collector, Request, Uplink, monotonic_ns};
+use crate::job::discovery::Tree;
+use crate::probes::check_privileges;
+use crate::recording::Clock;
+
+/// The first question of a burst finds every process on the way cold, so it takes several.
+const FIRST_QUESTIONS: u32 = 24;
+const QUESTIONS: u32 = 3;
+const QUESTION_PERIOD: Duration = Duration::from_secs(1);
+/// So that a question does not queue long behind data.
+const PIECE_BYTES: usize = 32 << 10;
+
+fn tell(news: &News) -> io::Result<()> {
+    protocol::send(&mut io::stdout().lock(), news)
+}
+
+struct Upload;
+
+impl Write for Upload {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let piece = &bytes[..bytes.len().min(PIECE_BYTES)];
+        tell(&News::Data(BASE64_STANDARD.encode(piece))).map(|()| piece.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+pub fn run() -> Result<()> {
+    tell(&News::Hello)?;
+    let Some(Order::Prepare(task)) = protocol::receive(&mut io::stdin().lock()) else {
+        bail!("the agent is for `kpx-trace cluster` to start");
+    };
+    let outcome = serve(&task);
+    Ok(tell(&outcome.unwrap_or_else(|error| {
+        News::Failed(format!("{error:#}"))
+    }))?)
+}
+
+fn serve(task: &Task) -> Result<News> {
+    let (go, clocks) = listen(task.timeout);
+    check_privileges()?;
+    let tree = Tree::read()?;
+    let pids = selection::find(&task.selector, &tree)?;
+    if pids.is_empty() {
+        return Ok(News::NoRanks);
+    }
+    let await_go = || {
+        tell(&News::Ready)?;
+        go.recv().context("the front end has gone")
+    };
+    match &task.work {
+        Work::Trace { request, run } => {
+            trace(request, Uplink { run: *run, clocks }, &pids, await_go)?
+        }
+        Work::Stuck(duration) => {
+            let ranks = Ranks::among(&pids, &tree)?;
+            await_go()?;
+            tell(&News::Started { ranks: pids.len() })?;
+            for mut seen in inspect::observe(&ranks, *duration)? {
+                let wait = seen.wait.take();
+                tell(&News::Seen(Box::new(seen), wait))?;
+            }
+        }
+    }
+    Ok(News::Done)
+}
+
+fn trace(
+    request: &Request,
+    uplink: Uplink,
+    pids: &[u32],
+    await_go: impl Fn() -> Result<()>,
+) -> Result<()> {
+    let runtime = session::prepare()?;
+    let mut collector = Collector::new(request, Some(uplink))?;
+    await_go()?;
+    runtime.block_on(async {
+        let mut signals = Signals::catch()?;
+        session::watch_job(&mut collector, pids, true)?;
+        collector.survey()?;
+        collector.begin(Box::new(Upload))?;
+        tell(&News::Started {
+            ranks: collector.ranks().max(pids.len()),
+        })?;
+        session::run(&mut collector, &mut signals, None, None).await?;
+        collector.finish()?.1
+    })
+}
+
+/// Starts the threads that follow the front end's orders. Returns its order to go, and its clock.
+fn listen(timeout: Duration) -> (Receiver<()>, Receiver<Clock>) {
+    let ((go, gone), (clock, clocks)) = (mpsc::channel(), mpsc::channel());
+    let ((heard, hearing), (answered, answers)) = (mpsc::channel(), mpsc::channel());
+    thread::spawn(move || {
+        while let Some(order) = protocol::receive(&mut io::stdin().lock()) {
+            match order {
+                Order::Go => drop(go.send(())),
+                Order::Stop => drop(kill(Pid::this(), Signal::SIGTERM)),
+                Order::Time {
+                    asked_ns,
+                    reference_ns,
+                } => drop(answered.send(Clock {
+                    asked_ns,
+                    reference_ns,
+                    answered_ns: monotonic_ns(),
+                })),
+                Order::Alive | Order::Prepare(_) => {}
+            }
+            heard.send(()).ok();
+        }
+    });
+    thread::spawn(move || ask_the_time(&answers, &clock));
+    thread::spawn(move || {
+        while hearing.recv_timeout(timeout).is_ok() {}
+        // Nobody would get the rest. The kernel removes the probes, even if a write is stuck.
+        // SAFETY: ends the process without touching anything that another thread holds.
+        unsafe { libc::_exit(1) }
+    });
+    (gone, clocks)
+}
+
+/// The questions also tell the front end that the agent lives.
+fn ask_the_time(answers: &Receiver<Clock>, clocks: &Sender<Clock>) -> Option<()> {
+    for questions in std::iter::once(FIRST_QUESTIONS).chain(std::iter::repeat(QUESTIONS)) {
+        for _ in 0..questions {
+            let mut out = io::stdout().lock();
+            protocol::send(
+                &mut out,
+                &News::AskTime {
+                    asked_ns: monotonic_ns(),
+                },
+            )
+            .ok()?;
+            drop(out);
+            match answers.recv_timeout(QUESTION_PERIOD) {
+                Ok(clock) => drop(clocks.send(clock)),
+                Err(RecvTimeoutError::Timeout) => break,
+                Err(RecvTimeoutError::Disconnected) => return None,
+            }
+        }
+        thread::sleep(QUESTION_PERIOD);
+    }
+    None
+}

@@ -1,0 +1,263 @@
+//! Leads the agents through a task: prepare, go together, stop together.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
+use tokio::time::{Instant, interval};
+
+use super::link::{Link, OpenRecording};
+use super::protocol::{News, Order, Task};
+use super::transport::{Payload, Transport};
+use crate::analysis::deadlock::Observation;
+use crate::collect::session::Signals;
+
+/// Connections that are being set up at a time.
+const MOST_STARTING: usize = 32;
+const TICK: Duration = Duration::from_millis(100);
+/// For signs of life, and for lines of progress.
+const TICKS_PER_BEAT: u64 = 10;
+const BEATS_PER_LINE: u64 = 3;
+
+pub struct Plan {
+    pub hosts: Vec<String>,
+    pub transport: Transport,
+    pub task: Task,
+    pub duration: Option<Duration>,
+}
+
+/// What the user is told along the way.
+pub enum Step<'a> {
+    Preparing {
+        ready: usize,
+        failed: usize,
+        hosts: usize,
+    },
+    Failed {
+        host: &'a str,
+        reason: &'a str,
+    },
+    Started {
+        ranks: usize,
+        hosts: usize,
+    },
+}
+
+#[derive(Default)]
+pub struct Outcome {
+    /// Hosts and reasons.
+    pub failures: Vec<(String, String)>,
+    pub without_ranks: usize,
+    pub observations: Vec<Observation>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum State {
+    Queued,
+    Starting,
+    Ready,
+    Going,
+    Started,
+    Over,
+}
+
+struct Agent {
+    state: State,
+    link: Option<Link>,
+    heard_at: Instant,
+}
+
+struct Gathering<'a> {
+    plan: &'a Plan,
+    agents: Vec<Agent>,
+    outcome: Outcome,
+    /// Of the agents that have started.
+    ranks: Vec<usize>,
+    tell: &'a dyn Fn(Step),
+}
+
+/// `recording` says how to open the file for a host's data.
+pub async fn gather(
+    plan: &Plan,
+    recording: impl Fn(&str) -> OpenRecording,
+    tell: &dyn Fn(Step),
+) -> Result<Outcome> {
+    let (payload, mut signals) = (Arc::new(Payload::new()?), Signals::catch()?);
+    let (sender, mut inbox) = unbounded_channel();
+    let agent = |_| Agent {
+        state: State::Queued,
+        link: None,
+        heard_at: Instant::now(),
+    };
+    let mut all = Gathering {
+        plan,
+        agents: plan.hosts.iter().map(agent).collect(),
+        outcome: Outcome::default(),
+        ranks: Vec::new(),
+        tell,
+    };
+    let (mut ticker, mut ticks) = (interval(TICK), 0);
+    let (mut started_at, mut is_stopping) = (None, false);
+    loop {
+        let mut wants_stop = false;
+        tokio::select! {
+            () = signals.ending() => match (started_at, is_stopping) {
+                (None, _) => bail!("interrupted before the trace began"),
+                (_, true) => all.give_up(|_| true, "the trace was interrupted twice"),
+                (_, false) => wants_stop = true,
+            },
+            Some((host, news)) = inbox.recv() => if !all.take(host, news) {
+                continue;
+            },
+            _ = ticker.tick() => {
+                ticks += 1;
+                all.tick(ticks);
+            }
+        }
+        all.connect(&payload, &sender, &recording);
+        let least = all
+            .agents
+            .iter()
+            .map(|it| it.state)
+            .min()
+            .unwrap_or(State::Over);
+        if least == State::Ready {
+            all.order_all(&Order::Go, State::Ready, State::Going);
+        }
+        if least >= State::Started && started_at.is_none() && !all.ranks.is_empty() {
+            started_at = Some(Instant::now());
+            tell(Step::Started {
+                ranks: all.ranks.iter().sum(),
+                hosts: all.ranks.len(),
+            });
+        }
+        if least == State::Over {
+            return Ok(all.outcome);
+        }
+        wants_stop |= started_at
+            .zip(plan.duration)
+            .is_some_and(|(at, it)| at.elapsed() >= it);
+        if wants_stop && !std::mem::replace(&mut is_stopping, true) {
+            all.order_all(&Order::Stop, State::Started, State::Started);
+        }
+    }
+}
+
+impl Gathering<'_> {
+    fn count(&self, state: State) -> usize {
+        self.agents.iter().filter(|it| it.state == state).count()
+    }
+
+    fn connect(
+        &mut self,
+        payload: &Arc<Payload>,
+        sender: &UnboundedSender<(usize, Option<News>)>,
+        recording: impl Fn(&str) -> OpenRecording,
+    ) {
+        let queued = (0..self.agents.len()).filter(|&it| self.agents[it].state == State::Queued);
+        let due: Vec<usize> = queued
+            .take(MOST_STARTING - self.count(State::Starting))
+            .collect();
+        for host in due {
+            let (name, sender) = (&self.plan.hosts[host], sender.clone());
+            let report = move |news| drop(sender.send((host, news)));
+            let command = self.plan.transport.command(name, payload);
+            match command.and_then(|it| {
+                Link::open(
+                    it,
+                    payload.clone(),
+                    self.plan.task.clone(),
+                    recording(name),
+                    report,
+                )
+            }) {
+                Ok(link) => {
+                    self.agents[host] = Agent {
+                        state: State::Starting,
+                        link: Some(link),
+                        heard_at: Instant::now(),
+                    }
+                }
+                Err(error) => self.fail(host, &format!("{error:#}")),
+            }
+        }
+    }
+
+    /// Returns whether anything has changed.
+    fn take(&mut self, host: usize, news: Option<News>) -> bool {
+        let agent = &mut self.agents[host];
+        agent.heard_at = Instant::now();
+        match news.filter(|_| agent.state != State::Over) {
+            Some(News::Ready) => agent.state = State::Ready,
+            Some(News::Started { ranks }) => {
+                agent.state = State::Started;
+                self.ranks.push(ranks);
+            }
+            Some(News::Seen(seen, wait)) => {
+                let host = Some(self.plan.hosts[host].clone());
+                self.outcome.observations.push(Observation {
+                    host,
+                    wait,
+                    ..*seen
+                });
+            }
+            Some(News::Done) => agent.state = State::Over,
+            Some(News::NoRanks) => {
+                agent.state = State::Over;
+                self.outcome.without_ranks += 1;
+            }
+            Some(News::Failed(reason)) => self.fail(host, &reason),
+            _ => return false,
+        }
+        true
+    }
+
+    fn fail(&mut self, host: usize, reason: &str) {
+        (self.agents[host].state, self.agents[host].link) = (State::Over, None);
+        let host = &self.plan.hosts[host];
+        (self.tell)(Step::Failed { host, reason });
+        self.outcome
+            .failures
+            .push((host.clone(), reason.to_owned()));
+    }
+
+    fn give_up(&mut self, is_lost: impl Fn(&Agent) -> bool, reason: &str) {
+        for host in 0..self.agents.len() {
+            let agent = &self.agents[host];
+            if ![State::Queued, State::Over].contains(&agent.state) && is_lost(agent) {
+                self.fail(host, reason);
+            }
+        }
+    }
+
+    fn tick(&mut self, ticks: u64) {
+        let timeout = self.plan.task.timeout;
+        let reason = format!(
+            "it did not answer for {}",
+            humantime::format_duration(timeout)
+        );
+        self.give_up(|agent| agent.heard_at.elapsed() > timeout, &reason);
+        if ticks.is_multiple_of(TICKS_PER_BEAT) {
+            self.agents
+                .iter()
+                .flat_map(|it| &it.link)
+                .for_each(|link| link.order(&Order::Alive));
+        }
+        if ticks.is_multiple_of(TICKS_PER_BEAT * BEATS_PER_LINE) && self.count(State::Starting) > 0
+        {
+            (self.tell)(Step::Preparing {
+                ready: self.count(State::Ready),
+                failed: self.outcome.failures.len(),
+                hosts: self.agents.len(),
+            });
+        }
+    }
+
+    fn order_all(&mut self, order: &Order, from: State, to: State) {
+        for agent in self.agents.iter_mut().filter(|it| it.state == from) {
+            agent.link.iter().for_each(|link| link.order(order));
+            agent.state = to;
+        }
+    }
+}

@@ -1,0 +1,223 @@
+//! Reads several hosts' recordings of one run as one stream of records, with one clock and one
+//! range of ids. The recordings advance together, a `Progress` at a time.
+
+mod clocks;
+mod coverage;
+mod ids;
+mod survey;
+mod times;
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::BufReader;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+
+use self::clocks::{Mapping, WALL_CLOCK_ERROR_NS};
+use self::survey::Survey;
+use super::reader::Reader;
+use super::{Content, Header, Progress, Warning};
+
+/// Hosts that write at other moments of a second are still kept within a `Progress` of each other.
+const LEAST_ROUND_NS: u64 = 250_000_000;
+
+/// How a host's clock relates to the first host's.
+#[derive(Clone, Copy, Default)]
+pub struct HostClock {
+    pub error_ns: u64,
+    pub drift_ppm: Option<f64>,
+}
+
+pub enum Merged {
+    /// Comes for each host in turn, before anything else.
+    Host(Header, HostClock),
+    /// A host's record, translated.
+    Of(usize, Content),
+    /// A record that stands for all hosts.
+    Common(Content),
+    /// The host's file has ended, and whether it is whole.
+    End(usize, bool),
+}
+
+pub fn open(path: &Path) -> Result<BufReader<File>> {
+    let file = File::open(path)
+        .with_context(|| format!("cannot open {}; check its name and owner", path.display()))?;
+    Ok(BufReader::new(file))
+}
+
+pub fn unreadable(path: &Path) -> impl Fn(anyhow::Error) -> anyhow::Error {
+    move |error| anyhow!("cannot read {}: {error}", path.display())
+}
+
+struct Stream<'a> {
+    path: &'a Path,
+    reader: Reader<BufReader<File>>,
+    mapping: Mapping,
+    ids: ids::Own,
+    progress: Progress,
+}
+
+pub fn merge(paths: &[PathBuf], mut take: impl FnMut(Merged)) -> Result<()> {
+    let (mappings, were_compared) = align(paths)?;
+    let mut streams = Vec::new();
+    let mut common_header: Option<Header> = None;
+    for (path, mapping) in paths.iter().zip(mappings) {
+        let reader = Reader::open(open(path)?).map_err(unreadable(path))?;
+        let header = Header {
+            start_ns: mapping.map(reader.header.start_ns),
+            ..reader.header.clone()
+        };
+        let common = common_header.get_or_insert_with(|| header.clone());
+        common.start_ns = common.start_ns.max(header.start_ns);
+        take(Merged::Host(
+            header,
+            HostClock {
+                error_ns: mapping.error_ns(),
+                drift_ppm: mapping.drift_ppm(),
+            },
+        ));
+        streams.push((
+            streams.len(),
+            Stream {
+                path,
+                reader,
+                mapping,
+                ids: ids::Own::default(),
+                progress: Progress::default(),
+            },
+        ));
+    }
+    take(Merged::Common(Content::Header(
+        common_header.context("no recordings")?,
+    )));
+    if !were_compared {
+        let text = format!(
+            "the hosts' clocks were not compared, so they are taken to agree within {} ms; trace with `kpx-trace cluster`",
+            WALL_CLOCK_ERROR_NS / 1_000_000
+        );
+        take(Merged::Common(Content::Warning(Warning { text })));
+    }
+
+    let (mut ids, mut coverage) = (ids::Common::default(), coverage::Union::default());
+    let (mut latest_ns, mut calls_until_ns) = (0_u64, None);
+    while !streams.is_empty() {
+        let target_ns = if latest_ns == 0 {
+            0
+        } else {
+            latest_ns.saturating_add(LEAST_ROUND_NS)
+        };
+        for (host, stream) in &mut streams {
+            stream.advance(*host, target_ns, &mut ids, |record| match record {
+                Content::Coverage(change) => coverage.add(*host, change),
+                record => take(Merged::Of(*host, record)),
+            })?;
+            latest_ns = latest_ns.max(stream.progress.time_ns);
+            calls_until_ns = calls_until_ns
+                .into_iter()
+                .chain(stream.progress.calls_until_ns)
+                .min();
+            if let Some(whole) = stream.reader.whole {
+                take(Merged::End(*host, whole));
+            }
+        }
+        streams.retain(|(_, stream)| stream.reader.whole.is_none());
+        let earliest_ns = streams
+            .iter()
+            .map(|(_, stream)| stream.progress.time_ns)
+            .min();
+        for change in coverage.changes_until(earliest_ns.unwrap_or(u64::MAX)) {
+            take(Merged::Common(Content::Coverage(change)));
+        }
+        let progress = Progress {
+            time_ns: earliest_ns.unwrap_or(latest_ns),
+            calls_until_ns,
+            finished: streams.is_empty(),
+            ..Progress::default()
+        };
+        take(Merged::Common(Content::Progress(progress)));
+    }
+    Ok(())
+}
+
+impl Stream<'_> {
+    /// Reads up to the first `Progress` from a time on.
+    fn advance(
+        &mut self,
+        host: usize,
+        target_ns: u64,
+        ids: &mut ids::Common,
+        mut take: impl FnMut(Content),
+    ) -> Result<()> {
+        while let Some(mut record) = self.reader.next().map_err(unreadable(self.path))? {
+            times::translate(&mut record, &self.mapping);
+            let mut is_there = false;
+            match &mut record {
+                Content::Progress(progress) => {
+                    self.progress = *progress;
+                    is_there = progress.time_ns >= target_ns && !progress.finished;
+                }
+                // A launcher's variables can differ between its own host and the others.
+                Content::Process(process) => process.job = None,
+                _ => {}
+            }
+            if self.ids.translate(host, &mut record, ids) {
+                take(record);
+            }
+            if is_there {
+                break;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Checks that the recordings belong together, and maps each one's clock to the first one's. Also
+/// returns whether the clocks were compared.
+fn align(paths: &[PathBuf]) -> Result<(Vec<Mapping>, bool)> {
+    let survey = |path: &PathBuf| Survey::of(open(path)?).map_err(unreadable(path));
+    let first = survey(&paths[0])?;
+    let mut owners: BTreeMap<u32, &PathBuf> =
+        first.ranks.iter().map(|&it| (it, &paths[0])).collect();
+    let (mut mappings, mut were_compared) = (vec![Mapping::identity()], true);
+    let first_to_front_end = Mapping::to_front_end(&first.clocks);
+    for path in &paths[1..] {
+        let own = survey(path)?;
+        let apart = |other: &Path, why: &str| {
+            format!(
+                "{} and {} are not of one run: {why}; report on each run by itself",
+                other.display(),
+                path.display()
+            )
+        };
+        ensure!(
+            own.header.run == first.header.run,
+            apart(&paths[0], "different traces made them")
+        );
+        ensure!(
+            own.header.call_names == first.header.call_names,
+            apart(&paths[0], "different versions of kpx made them")
+        );
+        for rank in own.ranks {
+            if let Some(other) = owners.insert(rank, path) {
+                bail!(apart(other, &format!("both have rank {rank}")));
+            }
+        }
+        let compared = Mapping::to_front_end(&own.clocks).zip(first_to_front_end.clone());
+        were_compared &= compared.is_some();
+        let (theirs, firsts) = compared.unwrap_or_else(|| {
+            [&own.header, &first.header]
+                .map(Mapping::to_wall_clock)
+                .into()
+        });
+        let mapping = theirs.relative_to(&firsts);
+        let overlaps = mapping.map(own.header.start_ns) <= first.end_ns
+            && first.header.start_ns <= mapping.map(own.end_ns);
+        ensure!(
+            overlaps || own.header.run != 0,
+            apart(&paths[0], "they were made at different times")
+        );
+        mappings.push(mapping.tightened(&own.meetings, &first.meetings));
+    }
+    Ok((mappings, were_compared))
+}

@@ -1,0 +1,100 @@
+//! Joins the hosts' records of what was shed: whatever any host lacks, the job lacks.
+
+use std::collections::BTreeMap;
+
+use crate::recording::Coverage;
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Probe {
+    Call(u32),
+    Counter(u32),
+    Scheduler,
+    Network,
+    Forks,
+}
+
+#[derive(Default)]
+pub struct Union {
+    /// With their hosts.
+    pending: Vec<(usize, Coverage)>,
+    by_host: BTreeMap<usize, Vec<Probe>>,
+    /// How many hosts have shed each.
+    shed: BTreeMap<Probe, usize>,
+    last: Coverage,
+}
+
+fn probes(change: &Coverage) -> Vec<Probe> {
+    let families = [
+        (change.shed_scheduler, Probe::Scheduler),
+        (change.shed_network, Probe::Network),
+        (change.shed_forks, Probe::Forks),
+    ];
+    (change.shed_calls.iter().copied().map(Probe::Call))
+        .chain(change.shed_counters.iter().copied().map(Probe::Counter))
+        .chain(families.into_iter().filter(|it| it.0).map(|it| it.1))
+        .collect()
+}
+
+impl Union {
+    pub fn add(&mut self, host: usize, change: Coverage) {
+        self.pending.push((host, change));
+    }
+
+    /// The changes up to a time before which no host will report another.
+    pub fn changes_until(&mut self, time_ns: u64) -> Vec<Coverage> {
+        self.pending.sort_by_key(|it| it.1.time_ns);
+        let due = self.pending.partition_point(|it| it.1.time_ns <= time_ns);
+        let mut changes = Vec::new();
+        for (host, change) in self.pending.drain(..due) {
+            let now = probes(&change);
+            now.iter()
+                .for_each(|&probe| *self.shed.entry(probe).or_default() += 1);
+            for probe in self.by_host.insert(host, now).into_iter().flatten() {
+                *self.shed.entry(probe).or_default() -= 1;
+            }
+            let mut all = Coverage::default();
+            for (probe, _) in self.shed.iter().filter(|it| *it.1 > 0) {
+                match *probe {
+                    Probe::Call(call) => all.shed_calls.push(call),
+                    Probe::Counter(counter) => all.shed_counters.push(counter),
+                    Probe::Scheduler => all.shed_scheduler = true,
+                    Probe::Network => all.shed_network = true,
+                    Probe::Forks => all.shed_forks = true,
+                }
+            }
+            if all != self.last {
+                changes.push(Coverage {
+                    time_ns: change.time_ns,
+                    ..all.clone()
+                });
+                self.last = all;
+            }
+        }
+        changes
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_window_is_where_all_hosts_have_theirs() {
+        let change = |time_ns, shed: bool| Coverage {
+            time_ns,
+            shed_calls: Vec::from_iter(shed.then_some(7)),
+            ..Coverage::default()
+        };
+        let mut union = Union::default();
+        for (host, times) in [[1, 10, 15], [2, 11, 13]].into_iter().enumerate() {
+            for (time_ns, shed) in times.into_iter().zip([true, false, true]) {
+                union.add(host, change(time_ns, shed));
+            }
+        }
+        assert_eq!(
+            union.changes_until(12),
+            [change(1, true), change(11, false)]
+        );
+        assert_eq!(union.changes_until(99), [change(13, true)]);
+    }
+}

@@ -1,0 +1,182 @@
+//! Gives several recordings' ids one range, in which hosts that run the same code share theirs.
+
+use std::hash::Hash;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::recording::{Content, Frame, Interval, Location};
+
+/// The ids of the merged records.
+#[derive(Default)]
+pub struct Common {
+    objects: FxHashMap<(String, Vec<u8>), u32>,
+    /// By object and address or, outside objects, by host and id.
+    locations: FxHashMap<(u32, u64), u32>,
+    frames: FxHashMap<Frame, u32>,
+    with_lines: FxHashSet<u32>,
+    last_process: u32,
+    last_counter: u32,
+}
+
+/// What one recording's ids have become.
+#[derive(Default)]
+pub struct Own {
+    processes: FxHashMap<u32, u32>,
+    counters: FxHashMap<u32, u32>,
+    objects: FxHashMap<u32, u32>,
+    locations: FxHashMap<u32, u32>,
+    frames: FxHashMap<u32, u32>,
+}
+
+fn intern<Key: Hash + Eq>(ids: &mut FxHashMap<Key, u32>, key: Key) -> u32 {
+    let next = ids.len() as u32 + 1;
+    *ids.entry(key).or_insert(next)
+}
+
+fn look_up(ids: &FxHashMap<u32, u32>, id: &mut u32) {
+    *id = ids.get(id).copied().unwrap_or(0);
+}
+
+fn allot(ids: &mut FxHashMap<u32, u32>, last: &mut u32, id: &mut u32) {
+    if *id != 0 {
+        *id = *ids.entry(*id).or_insert_with(|| {
+            *last += 1;
+            *last
+        });
+    }
+}
+
+impl Own {
+    /// Returns whether the record still says anything.
+    pub fn translate(&mut self, host: usize, record: &mut Content, common: &mut Common) -> bool {
+        if let Some(process) = process_of(record) {
+            allot(&mut self.processes, &mut common.last_process, process);
+        }
+        let mut counter = |id: &mut u32| allot(&mut self.counters, &mut common.last_counter, id);
+        match record {
+            Content::Process(it) => allot(
+                &mut self.processes,
+                &mut common.last_process,
+                &mut it.parent,
+            ),
+            Content::Object(it) => {
+                let id = intern(&mut common.objects, (it.path.clone(), it.build_id.clone()));
+                self.objects.insert(std::mem::replace(&mut it.id, id), id);
+            }
+            Content::Location(Location {
+                id: own,
+                object,
+                address,
+            }) => {
+                look_up(&self.objects, object);
+                let place = if *object == 0 {
+                    (host as u64) << 32 | u64::from(*own)
+                } else {
+                    *address
+                };
+                let id = intern(&mut common.locations, (*object, place));
+                self.locations.insert(std::mem::replace(own, id), id);
+            }
+            Content::Source(it) => {
+                look_up(&self.locations, &mut it.location);
+                // One host's early name must not replace another's lines.
+                let has_lines = !it.loops.is_empty() || it.lines.iter().any(|it| it.line.is_some());
+                return if has_lines {
+                    common.with_lines.insert(it.location)
+                } else {
+                    !common.with_lines.contains(&it.location)
+                };
+            }
+            Content::Frame(it) => {
+                look_up(&self.frames, &mut it.caller);
+                look_up(&self.locations, &mut it.location);
+                let id = intern(&mut common.frames, Frame { id: 0, ..*it });
+                self.frames.insert(std::mem::replace(&mut it.id, id), id);
+            }
+            Content::Interval(it) => {
+                it.hits
+                    .iter_mut()
+                    .for_each(|hits| counter(&mut hits.counter));
+                self.translate_interval(it);
+            }
+            Content::Coverage(it) => it.shed_counters.iter_mut().for_each(counter),
+            Content::Counter(it) => {
+                counter(&mut it.id);
+                look_up(&self.objects, &mut it.object);
+                look_up(&self.locations, &mut it.location);
+            }
+            Content::Region(it) => [&mut it.body, &mut it.site]
+                .into_iter()
+                .for_each(|it| look_up(&self.locations, it)),
+            Content::Calls(it) => it
+                .location
+                .iter_mut()
+                .for_each(|it| look_up(&self.locations, it)),
+            Content::Timeline(it) => it
+                .sample_frame
+                .iter_mut()
+                .for_each(|it| look_up(&self.frames, it)),
+            _ => {}
+        }
+        true
+    }
+
+    fn translate_interval(&self, interval: &mut Interval) {
+        let (location, frame) = (
+            |id: &mut u32| look_up(&self.locations, id),
+            |id: &mut u32| look_up(&self.frames, id),
+        );
+        interval
+            .sites
+            .iter_mut()
+            .for_each(|it| location(&mut it.location));
+        interval
+            .forks
+            .iter_mut()
+            .for_each(|it| location(&mut it.region));
+        for thread in &mut interval.threads {
+            for samples in &mut thread.samples {
+                frame(&mut samples.frame);
+                location(&mut samples.region);
+            }
+            for block in &mut thread.blocks {
+                frame(&mut block.frame);
+                location(&mut block.region);
+            }
+            thread
+                .releases
+                .iter_mut()
+                .for_each(|it| frame(&mut it.frame));
+        }
+    }
+}
+
+/// Lists every record, so that a new one cannot be forgotten here.
+fn process_of(record: &mut Content) -> Option<&mut u32> {
+    Some(match record {
+        Content::Process(it) => &mut it.id,
+        Content::Thread(it) => &mut it.process,
+        Content::Interval(it) => &mut it.process,
+        Content::Mark(it) => &mut it.process,
+        Content::Communicator(it) => &mut it.process,
+        Content::Calls(it) => &mut it.process,
+        Content::Variable(it) => &mut it.process,
+        Content::Connection(it) => &mut it.process,
+        Content::Usage(it) => &mut it.process,
+        Content::Timeline(it) => &mut it.process,
+        Content::Membership(it) => &mut it.process,
+        Content::Birth(it) => &mut it.process,
+        Content::Header(_)
+        | Content::Object(_)
+        | Content::Location(_)
+        | Content::Source(_)
+        | Content::Frame(_)
+        | Content::Coverage(_)
+        | Content::Counter(_)
+        | Content::Warning(_)
+        | Content::Progress(_)
+        | Content::Region(_)
+        | Content::CpuTimes(_)
+        | Content::Clock(_) => return None,
+    })
+}

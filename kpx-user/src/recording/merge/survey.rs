@@ -1,0 +1,88 @@
+//! A first pass over a recording, for what the merge has to know in advance.
+
+use std::collections::BTreeSet;
+use std::io::Read;
+
+use anyhow::Result;
+
+use super::clocks::{Meeting, signed};
+use crate::recording::reader::Reader;
+use crate::recording::{Calls, Clock, Content, Header, Outcome};
+
+/// `Record`'s fields for processes, communicators, calls, progress and clocks.
+const FIELDS: [u32; 5] = [2, 12, 13, 15, 21];
+/// No rank leaves these before all have entered, given data.
+const SYNCHRONISING: [&str; 4] = [
+    "MPI_Barrier",
+    "MPI_Allreduce",
+    "MPI_Allgather",
+    "MPI_Alltoall",
+];
+const MOST_MEETINGS: usize = 1 << 20;
+
+#[derive(Default)]
+pub struct Survey {
+    pub header: Header,
+    pub clocks: Vec<Clock>,
+    pub ranks: BTreeSet<u32>,
+    /// Of one thread of one rank.
+    pub meetings: Vec<Meeting>,
+    pub end_ns: u64,
+}
+
+impl Survey {
+    pub fn of(source: impl Read) -> Result<Self> {
+        let mut reader = Reader::open(source)?;
+        reader.wants = |field| FIELDS.contains(&field);
+        let mut survey = Self {
+            header: reader.header.clone(),
+            end_ns: reader.header.start_ns,
+            ..Self::default()
+        };
+        let (mut world, mut thread) = (None, None);
+        while let Some(record) = reader.next()? {
+            match record {
+                Content::Clock(clock) => survey.clocks.push(clock),
+                Content::Process(it) if it.mpi.is_some() => survey.ranks.extend(it.world_rank),
+                Content::Progress(it) => survey.end_ns = it.time_ns,
+                Content::Communicator(it) if it.world => {
+                    world.get_or_insert((it.process, it.id));
+                }
+                Content::Calls(calls) => {
+                    if let Some((process, world)) = world
+                        && process == calls.process
+                        && *thread.get_or_insert(calls.tid) == calls.tid
+                    {
+                        survey.add_meetings(&calls, world);
+                    }
+                }
+                _ => {}
+            }
+        }
+        Ok(survey)
+    }
+
+    fn add_meetings(&mut self, calls: &Calls, world: u32) {
+        let mut end_ns = calls.start_ns;
+        for (row, (gap_ns, duration_ns)) in calls.gap_ns.iter().zip(&calls.duration_ns).enumerate()
+        {
+            let start_ns = end_ns.saturating_add(*gap_ns);
+            end_ns = start_ns.saturating_add(*duration_ns);
+            let call = calls
+                .call
+                .get(row)
+                .and_then(|it| (*it as usize).checked_sub(1));
+            let name = call
+                .and_then(|call| self.header.call_names.get(call))
+                .map_or("", String::as_str);
+            if calls.communicator.get(row) == Some(&world)
+                && calls.outcome.get(row) == Some(&Outcome::Done.into())
+                && SYNCHRONISING.contains(&name)
+                && (name == "MPI_Barrier" || calls.send_bytes.get(row) > Some(&0))
+                && self.meetings.len() < MOST_MEETINGS
+            {
+                self.meetings.push([start_ns, end_ns].map(signed));
+            }
+        }
+    }
+}

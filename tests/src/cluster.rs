@@ -1,0 +1,104 @@
+//! The two test hosts of `beds/`, with sshd or Slurm on them.
+
+use std::ffi::OsStr;
+use std::path::Path;
+use std::process::Command;
+
+use crate::{Job, Process, Stage, kpx_trace, run};
+
+pub struct Cluster {
+    bed: Process,
+    /// The bed's folder.
+    pub stage: Stage,
+}
+
+impl Cluster {
+    pub fn with_sshd() -> Self {
+        Self::start("with-sshd")
+    }
+
+    pub fn with_slurm() -> Self {
+        Self::start("with-slurm")
+    }
+
+    fn start(service: &str) -> Self {
+        let (stage, beds) = (
+            Stage::default(),
+            Path::new(env!("CARGO_MANIFEST_DIR")).join("beds"),
+        );
+        let mut command = Command::new(beds.join("two-hosts"));
+        command
+            .arg(stage.folder())
+            .arg(beds.join(service))
+            .arg(stage.folder());
+        let mut bed = stage.spawn(command.args(["sh", "-c", "echo ready; exec sleep 1000"]));
+        bed.wait_until("the test hosts", |bed| bed.stdout().contains("ready"));
+        Self { bed, stage }
+    }
+
+    /// A command on the login node.
+    pub fn login(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new("nsenter");
+        command.args([
+            "--net",
+            "--mount",
+            "--wd=.",
+            "--target",
+            &self.bed.pid().to_string(),
+        ]);
+        command
+            .env("SLURM_CONF", self.stage.path("slurm/slurm.conf"))
+            .env("TMPDIR", self.stage.path("tmp"));
+        std::fs::create_dir_all(self.stage.path("tmp")).expect("make the hosts' temporary folder");
+        command.arg(program);
+        command
+    }
+
+    pub fn kpx_trace(&self) -> Command {
+        self.login(kpx_trace().get_program())
+    }
+
+    /// Runs one rank a host, with Open MPI.
+    pub fn mpirun(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = self.login(self.stage.path("mpirun"));
+        command.arg(program);
+        command
+    }
+
+    pub fn start_job(&self, program: &Path, arguments: &[&str]) -> Job {
+        Job::start(self.mpirun(program).args(arguments), 2)
+    }
+
+    /// Runs a script on a host, and gives its output.
+    #[track_caller]
+    pub fn on(&self, host: &str, script: &str) -> String {
+        run(Command::new(self.stage.path("rsh")).args([host, script]))
+    }
+
+    /// The pids of the processes of this name on the hosts, as the tests see them.
+    pub fn pids_of(&self, name: &str) -> Vec<i32> {
+        let is_named = |&pid: &i32| {
+            procfs::process::Process::new(pid)
+                .and_then(|it| it.stat())
+                .is_ok_and(|it| it.comm == name && it.state != 'Z')
+        };
+        let on_host = |host| {
+            crate::descendants(
+                self.stage
+                    .read(&format!("{host}.pid"))
+                    .trim()
+                    .parse()
+                    .expect("a pid"),
+            )
+        };
+        let mut pids: Vec<i32> = ["n01", "n02"]
+            .into_iter()
+            .flat_map(on_host)
+            .chain(crate::descendants(self.bed.pid()))
+            .filter(is_named)
+            .collect();
+        pids.sort_unstable();
+        pids.dedup();
+        pids
+    }
+}
