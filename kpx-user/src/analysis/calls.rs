@@ -1,5 +1,6 @@
 //! MPI calls by name and by call site, with estimates where probes were missing.
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::catalog::{Catalog, Site};
@@ -18,21 +19,33 @@ pub struct SiteTotals {
     received_unknown: bool,
     received_at_most: bool,
     unfinished: u64,
-    sizes: BTreeMap<u32, u64>,
-    durations: BTreeMap<u32, u64>,
+    sizes: Histogram,
+    durations: Histogram,
     /// `None` while the figures are exact.
     error_squared: Option<f64>,
 }
 
-impl From<&SiteInterval> for SiteTotals {
-    fn from(site: &SiteInterval) -> Self {
-        let histogram = |buckets: &[recording::Bucket]| {
-            buckets
-                .iter()
-                .map(|bucket| (bucket.bits.min(u64::BITS), bucket.count))
-                .collect()
-        };
-        Self {
+/// Bits and counts, in order. There are a few, and a large job has millions of these.
+#[derive(Clone, Default)]
+struct Histogram(Vec<(u32, u64)>);
+
+impl Histogram {
+    fn add(&mut self, buckets: impl IntoIterator<Item = (u32, u64)>) {
+        for (bits, count) in buckets {
+            match self.0.binary_search_by_key(&bits, |it| it.0) {
+                Ok(place) => self.0[place].1 = self.0[place].1.saturating_add(count),
+                Err(place) => {
+                    self.0.reserve_exact(1);
+                    self.0.insert(place, (bits, count));
+                }
+            }
+        }
+    }
+}
+
+impl SiteTotals {
+    pub fn add_interval(&mut self, site: &SiteInterval) {
+        self.add(&Self {
             count: site.count,
             time_s: seconds(site.time_ns),
             bytes_sent: site.bytes_sent,
@@ -41,15 +54,14 @@ impl From<&SiteInterval> for SiteTotals {
             received_unknown: site.received_unknown,
             received_at_most: site.received_at_most,
             unfinished: site.unfinished,
-            sizes: histogram(&site.sizes),
-            durations: histogram(&site.durations_ns),
-            error_squared: None,
-        }
+            ..Self::default()
+        });
+        let bucket = |it: &recording::Bucket| (it.bits.min(u64::BITS), it.count);
+        self.sizes.add(site.sizes.iter().map(bucket));
+        self.durations.add(site.durations_ns.iter().map(bucket));
     }
-}
 
-impl SiteTotals {
-    pub fn add(&mut self, other: &Self) {
+    fn add(&mut self, other: &Self) {
         let add = |total: &mut u64, more: u64| *total = total.saturating_add(more);
         add(&mut self.count, other.count);
         add(&mut self.bytes_sent, other.bytes_sent);
@@ -59,14 +71,8 @@ impl SiteTotals {
         self.sent_unknown |= other.sent_unknown;
         self.received_unknown |= other.received_unknown;
         self.received_at_most |= other.received_at_most;
-        for (mine, theirs) in [
-            (&mut self.sizes, &other.sizes),
-            (&mut self.durations, &other.durations),
-        ] {
-            theirs
-                .iter()
-                .for_each(|(&bits, &count)| add(mine.entry(bits).or_default(), count));
-        }
+        self.sizes.add(other.sizes.0.iter().copied());
+        self.durations.add(other.durations.0.iter().copied());
         if let Some(error_squared) = other.error_squared {
             *self.error_squared.get_or_insert(0.0) += error_squared;
         }
@@ -91,22 +97,31 @@ impl SiteTotals {
 }
 
 /// One rank's calls, by call and location.
-pub struct RankCalls {
+pub struct RankCalls<'a> {
     rank: u32,
-    sites: BTreeMap<(u32, u32), SiteTotals>,
+    sites: Cow<'a, BTreeMap<(u32, u32), SiteTotals>>,
     /// A call's error is not the sum of its sites', since they compete for the same samples.
     errors_squared: BTreeMap<u32, f64>,
 }
 
-impl RankCalls {
+impl<'a> RankCalls<'a> {
     /// `shed` holds the calls that were without probes for part of the window.
-    pub fn new(rank: &RankTotals, shed: &BTreeSet<u32>, catalog: &Catalog) -> Self {
-        let mut sites = rank.process.sites.clone();
-        let unfinished: BTreeSet<u32> = sites
+    pub fn new(rank: &RankTotals<'a>, shed: &BTreeSet<u32>, catalog: &Catalog) -> Self {
+        let unfinished: BTreeSet<u32> = rank
+            .process
+            .sites
             .iter()
             .filter(|(_, site)| site.unfinished > 0)
             .map(|(&(call, _), _)| call)
             .collect();
+        if shed.is_empty() && unfinished.is_empty() && rank.process.lost_events == 0 {
+            return Self {
+                rank: rank.number,
+                sites: Cow::Borrowed(&rank.process.sites),
+                errors_squared: BTreeMap::new(),
+            };
+        }
+        let mut sites = rank.process.sites.clone();
         let unnamed = catalog.call_names.len() as u32;
         let is_estimated = |call: u32| {
             rank.process.lost_events > 0
@@ -156,14 +171,14 @@ impl RankCalls {
         }
         Self {
             rank: rank.number,
-            sites,
+            sites: Cow::Owned(sites),
             errors_squared,
         }
     }
 
     pub fn by_name(&self, catalog: &Catalog) -> BTreeMap<String, CallTotals> {
         let mut calls = BTreeMap::<u32, SiteTotals>::new();
-        for (&(call, _), site) in &self.sites {
+        for (&(call, _), site) in self.sites.iter() {
             calls.entry(call).or_default().add(site);
         }
         let named = |(call, totals): (u32, SiteTotals)| {
@@ -180,12 +195,12 @@ impl RankCalls {
 /// The ranks' call sites, the dearest first. Copies of one source line, which the compiler made by
 /// inlining or unrolling, are one site.
 pub fn call_sites<'a>(
-    ranks: impl IntoIterator<Item = &'a RankCalls>,
+    ranks: impl IntoIterator<Item = &'a RankCalls<'a>>,
     catalog: &Catalog,
 ) -> Vec<CallSite> {
     let mut merged = BTreeMap::<(u32, Site), (Site, BTreeSet<u32>, SiteTotals)>::new();
     for rank in ranks {
-        for (&(call, location), totals) in &rank.sites {
+        for (&(call, location), totals) in rank.sites.iter() {
             let site = catalog.site(location);
             let key = Site {
                 offset: site.offset.filter(|_| site.line.is_none()),
@@ -213,12 +228,12 @@ pub fn call_sites<'a>(
     sites
 }
 
-fn buckets<T>(histogram: &BTreeMap<u32, u64>, unit: impl Fn(u64) -> T) -> Vec<Bucket<T>> {
+fn buckets<T>(histogram: &Histogram, unit: impl Fn(u64) -> T) -> Vec<Bucket<T>> {
     let bound = |bits: u32| 1u64.checked_shl(bits).unwrap_or(u64::MAX);
-    let bucket = |(&bits, &count): (&u32, &u64)| Bucket {
+    let bucket = |&(bits, count): &(u32, u64)| Bucket {
         from: unit(bits.checked_sub(1).map_or(0, bound)),
         to: unit(bound(bits)),
         count,
     };
-    histogram.iter().map(bucket).collect()
+    histogram.0.iter().map(bucket).collect()
 }

@@ -17,10 +17,13 @@ use crate::recording::{
 /// A real process makes five marks; a script may exec one program after another.
 const MOST_SEGMENTS: usize = 64;
 
+/// By tid. Boxed, since a map keeps room for eleven values and most ranks have one.
+pub type Threads = BTreeMap<u32, Box<ThreadTotals>>;
+
 pub struct Segment {
     pub from_ns: u64,
     pub to_ns: u64,
-    pub threads: BTreeMap<u32, ThreadTotals>,
+    pub threads: Threads,
 }
 
 #[derive(Default)]
@@ -78,7 +81,7 @@ impl ProcessTotals {
             self.sites
                 .entry((site.call, site.location))
                 .or_default()
-                .add(&site.into());
+                .add_interval(site);
         }
         let add = |totals: &mut BTreeMap<u32, u64>, key, more| {
             let total = totals.entry(key).or_default();

@@ -33,7 +33,11 @@ impl HostTotals {
         ranks: impl Iterator<Item = &'a RankTotals<'a>> + Clone,
         window: Window,
     ) -> Overhead {
-        let threads = || ranks.clone().flat_map(|rank| rank.threads.values());
+        let threads = || {
+            ranks
+                .clone()
+                .flat_map(|rank| rank.threads.values().map(Box::as_ref))
+        };
         let own_s = |thread: &ThreadTotals| thread.tracing_s() - thread.part(Part::Collector);
         let worst = threads().max_by(|a, b| own_s(a).total_cmp(&own_s(b)));
         // Threads that share a CPU also pay for each other.

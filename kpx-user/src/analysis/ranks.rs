@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::efficiency::WORKING_SHARE;
-use super::fold::{Analysis, HostTotals, ProcessTotals};
+use super::fold::{Analysis, HostTotals, ProcessTotals, Threads};
 use super::openmp;
 use super::time::{Tally, ThreadTotals, seconds};
 use crate::recording::mark::Kind;
@@ -46,7 +46,7 @@ pub struct RankTotals<'a> {
     pub number: u32,
     pub process: &'a ProcessTotals,
     pub host: &'a HostTotals,
-    pub threads: BTreeMap<u32, ThreadTotals>,
+    pub threads: Threads,
     /// The OpenMP team, with the main thread; empty if there is none.
     pub team: BTreeSet<u32>,
     /// The threads that the efficiencies are about.
@@ -57,7 +57,7 @@ impl<'a> RankTotals<'a> {
     fn new(
         number: u32,
         process: &'a ProcessTotals,
-        threads: BTreeMap<u32, ThreadTotals>,
+        threads: Threads,
         window: Window,
         analysis: &'a Analysis,
     ) -> Self {
@@ -84,7 +84,9 @@ impl<'a> RankTotals<'a> {
     }
 
     pub fn working_threads(&self) -> impl Iterator<Item = &ThreadTotals> + Clone {
-        self.working.iter().filter_map(|tid| self.threads.get(tid))
+        self.working
+            .iter()
+            .filter_map(|tid| self.threads.get(tid).map(Box::as_ref))
     }
 
     pub fn main_thread(&self) -> &ThreadTotals {
@@ -113,7 +115,7 @@ pub fn ranks(analysis: &Analysis) -> (Vec<RankTotals<'_>>, Window) {
         .collect();
     let mut free = (0..).filter(|number| !taken.contains(number));
     let clip = |process: &'_ ProcessTotals| {
-        let mut threads = BTreeMap::<u32, ThreadTotals>::new();
+        let mut threads = Threads::new();
         for segment in &process.segments {
             let weight = window.overlap(segment.from_ns, segment.to_ns);
             for (&tid, totals) in segment.threads.iter().filter(|_| weight > 0.0) {

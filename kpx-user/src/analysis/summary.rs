@@ -11,7 +11,7 @@ use super::ranks::{RankTotals, Window, ranks};
 use super::report::{
     Basis, End, Method, Overhead, Rank, Report, SCHEMA, SampleCounts, Shed, Thread, Times,
 };
-use super::time::{ThreadTotals, seconds};
+use super::time::seconds;
 use super::{hosts, locks, network, openmp, scheduler, shed};
 use crate::recording::{Coverage, ReturnProbes};
 use crate::wording;
@@ -114,14 +114,14 @@ impl Analysis {
 
     fn rank(&self, rank: &RankTotals, calls: &RankCalls, names: &BTreeSet<&str>) -> Rank {
         let record = &rank.process.record;
-        let thread = |(&tid, totals): (&u32, &ThreadTotals)| Thread {
+        let thread = |&tid: &u32| Thread {
             tid,
             name: rank.thread_name(tid),
             working: rank.working.contains(&tid),
             cpus: rank.process.allowed_cpus.get(&tid).cloned(),
-            time_s: totals.times(&self.catalog),
+            time_s: rank.threads[&tid].times(&self.catalog),
         };
-        let mut threads: Vec<Thread> = rank.threads.iter().map(thread).collect();
+        let mut threads: Vec<Thread> = rank.threads.keys().map(thread).collect();
         threads.sort_by_key(|thread| thread.tid != record.pid);
         let working: Vec<Times> = threads
             .iter()

@@ -121,30 +121,33 @@ impl ThreadTotals {
             interval.forced_migrations,
             interval.migrating_ns,
         ];
-        let mut new = Self {
-            parts_s: parts_ns.map(seconds),
-            tallies: tallies.map(|it| it as f64),
-            off_cpu: interval.into(),
-            ..Self::default()
+        let add_to = |totals: &mut Self| {
+            let mine = totals.parts_s.iter_mut().chain(&mut totals.tallies);
+            let new = parts_ns
+                .map(seconds)
+                .into_iter()
+                .chain(tallies.map(|it| it as f64));
+            mine.zip(new).for_each(|(total, more)| *total += more);
+            totals.off_cpu.add(&interval.into(), 1.0);
         };
+        add_to(self);
         if interval.is_window {
-            self.windows.get_or_insert_default().add(&new, 1.0);
+            add_to(self.windows.get_or_insert_default());
         }
         for samples in &interval.samples {
             let count = SampleCount {
                 outside: samples.outside.into(),
                 inside: samples.inside.into(),
             };
-            new.samples
+            self.samples
                 .entry(samples.frame)
                 .or_default()
                 .add(count, 1.0);
             if samples.region != 0 || samples.leads {
                 let key = (samples.frame, (samples.region, samples.leads));
-                new.team_samples.entry(key).or_default().add(count, 1.0);
+                self.team_samples.entry(key).or_default().add(count, 1.0);
             }
         }
-        self.add(&new, 1.0);
     }
 
     pub fn add(&mut self, other: &Self, weight: f64) {

@@ -69,8 +69,10 @@ pub struct Waits {
 }
 
 impl Waits {
+    /// For a run on several hosts.
     pub fn set_clock_error(&mut self, error_ns: u64) {
-        let _ = error_ns;
+        self.operations.clock_error_ns = error_ns.min(LATEST_NS / 4);
+        self.replay.clock_error_ns = self.operations.clock_error_ns;
     }
 
     /// Returns the record unless it is of no use to any other analysis.

@@ -2,11 +2,12 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use regex_lite::Regex;
 use rustc_hash::FxHashSet;
 
 const MOST_HOSTS: usize = 10_000;
+const LONGEST_ITEM: usize = 16 << 10;
 const MOST_FILE_BYTES: u64 = 16 << 20;
 
 /// Takes `n[01-03],login`, or the path of a file with a host or such a list a line.
@@ -66,13 +67,9 @@ pub fn expand<'a>(lists: impl IntoIterator<Item = &'a str>) -> Result<Vec<String
     let too_many = || format!("that is more than {MOST_HOSTS} hosts; name fewer");
     for item in lists.into_iter().flat_map(|list| item.find_iter(list)) {
         let item = item.as_str().trim();
-        let names = if item.contains('[') {
-            ensure!(size_of_ranges(item) <= MOST_HOSTS, too_many());
-            hostlist_parser::parse(item)
-                .map_err(|_| anyhow!("cannot expand {item}; write ranges like n[01-04,07]"))?
-        } else {
-            vec![item.to_owned()]
-        };
+        ensure!(size_of_ranges(item) <= MOST_HOSTS, too_many());
+        let names = expand_item(item)
+            .with_context(|| format!("cannot expand {item}; write ranges like n[01-04,07]"))?;
         hosts.extend(
             names
                 .into_iter()
@@ -81,6 +78,26 @@ pub fn expand<'a>(lists: impl IntoIterator<Item = &'a str>) -> Result<Vec<String
         ensure!(hosts.len() <= MOST_HOSTS, too_many());
     }
     Ok(hosts)
+}
+
+/// The parser gets the brackets alone, since it allows fewer letters than ssh does.
+fn expand_item(item: &str) -> Option<Vec<String>> {
+    let Some((before, rest)) = item.split_once('[') else {
+        return Some(vec![item.to_owned()]);
+    };
+    let (ranges, after) = rest
+        .split_once(']')
+        .filter(|_| item.len() <= LONGEST_ITEM)?;
+    let (numbers, endings) = (
+        hostlist_parser::parse(&format!("n[{ranges}]")).ok()?,
+        expand_item(after)?,
+    );
+    let names = numbers.iter().flat_map(|number| {
+        endings
+            .iter()
+            .map(move |it| format!("{before}{}{it}", &number[1..]))
+    });
+    Some(names.collect())
 }
 
 fn size_of_ranges(item: &str) -> usize {

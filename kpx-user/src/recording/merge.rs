@@ -16,11 +16,15 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use self::clocks::{Mapping, WALL_CLOCK_ERROR_NS};
 use self::survey::Survey;
+use super::pipeline::{Carries, pipeline};
 use super::reader::Reader;
 use super::{Content, Header, Progress, Warning};
 
 /// Hosts that write at other moments of a second are still kept within a `Progress` of each other.
 const LEAST_ROUND_NS: u64 = 250_000_000;
+/// With so many ranks and no calls to match, rounds are long, so that a host's totals stay in the cache.
+const MANY_RANKS: usize = 10_000;
+const LONG_ROUND_NS: u64 = 4_250_000_000;
 
 /// How a host's clock relates to the first host's.
 #[derive(Clone, Copy, Default)]
@@ -58,8 +62,25 @@ struct Stream<'a> {
     progress: Progress,
 }
 
-pub fn merge(paths: &[PathBuf], mut take: impl FnMut(Merged)) -> Result<()> {
-    let (mappings, were_compared) = align(paths)?;
+impl Carries for Merged {
+    fn record(&self) -> Option<&Content> {
+        match self {
+            Self::Of(_, record) | Self::Common(record) => Some(record),
+            _ => None,
+        }
+    }
+}
+
+pub fn merge(paths: &[PathBuf], take: impl FnMut(Merged)) -> Result<()> {
+    pipeline(|put| decode(paths, put), take)
+}
+
+fn decode(paths: &[PathBuf], take: &mut dyn FnMut(Merged)) -> Result<()> {
+    let Alignment {
+        mappings,
+        were_compared,
+        round_ns,
+    } = align(paths)?;
     let mut streams = Vec::new();
     let mut common_header: Option<Header> = None;
     for (path, mapping) in paths.iter().zip(mappings) {
@@ -105,7 +126,7 @@ pub fn merge(paths: &[PathBuf], mut take: impl FnMut(Merged)) -> Result<()> {
         let target_ns = if latest_ns == 0 {
             0
         } else {
-            latest_ns.saturating_add(LEAST_ROUND_NS)
+            latest_ns.saturating_add(round_ns)
         };
         for (host, stream) in &mut streams {
             stream.advance(*host, target_ns, &mut ids, |record| match record {
@@ -172,14 +193,21 @@ impl Stream<'_> {
     }
 }
 
-/// Checks that the recordings belong together, and maps each one's clock to the first one's. Also
-/// returns whether the clocks were compared.
-fn align(paths: &[PathBuf]) -> Result<(Vec<Mapping>, bool)> {
+struct Alignment {
+    /// From each recording's clock to the first one's.
+    mappings: Vec<Mapping>,
+    were_compared: bool,
+    round_ns: u64,
+}
+
+/// Also checks that the recordings belong together.
+fn align(paths: &[PathBuf]) -> Result<Alignment> {
     let survey = |path: &PathBuf| Survey::of(open(path)?).map_err(unreadable(path));
     let first = survey(&paths[0])?;
     let mut owners: BTreeMap<u32, &PathBuf> =
         first.ranks.iter().map(|&it| (it, &paths[0])).collect();
     let (mut mappings, mut were_compared) = (vec![Mapping::identity()], true);
+    let mut has_calls = first.has_calls;
     let first_to_front_end = Mapping::to_front_end(&first.clocks);
     for path in &paths[1..] {
         let own = survey(path)?;
@@ -205,6 +233,7 @@ fn align(paths: &[PathBuf]) -> Result<(Vec<Mapping>, bool)> {
         }
         let compared = Mapping::to_front_end(&own.clocks).zip(first_to_front_end.clone());
         were_compared &= compared.is_some();
+        has_calls |= own.has_calls;
         let (theirs, firsts) = compared.unwrap_or_else(|| {
             [&own.header, &first.header]
                 .map(Mapping::to_wall_clock)
@@ -219,5 +248,14 @@ fn align(paths: &[PathBuf]) -> Result<(Vec<Mapping>, bool)> {
         );
         mappings.push(mapping.tightened(&own.meetings, &first.meetings));
     }
-    Ok((mappings, were_compared))
+    let round_ns = if has_calls || owners.len() <= MANY_RANKS {
+        LEAST_ROUND_NS
+    } else {
+        LONG_ROUND_NS
+    };
+    Ok(Alignment {
+        mappings,
+        were_compared,
+        round_ns,
+    })
 }

@@ -1,6 +1,7 @@
 //! The records of `proto/recording.proto`, and the MCAP file that holds them.
 
 pub mod merge;
+mod pipeline;
 mod reader;
 mod writer;
 

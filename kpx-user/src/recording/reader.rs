@@ -8,6 +8,7 @@ use mcap::sans_io::{LinearReadEvent, LinearReader, LinearReaderOptions};
 use prost::Message;
 use prost::encoding::decode_key;
 
+use super::pipeline::pipeline;
 use super::{Content, EVENT_CHANNEL, FORMAT, Header, PROFILE, Record, SUMMARY_CHANNEL};
 
 /// Far above any chunk that kpx writes.
@@ -105,11 +106,14 @@ impl<R: Read> Reader<R> {
 }
 
 /// Passes each record to `take`, and returns whether the file is whole.
-pub fn read(source: impl Read, mut take: impl FnMut(Content)) -> Result<bool> {
-    let mut reader = Reader::open(source)?;
-    take(Content::Header(reader.header.clone()));
-    while let Some(record) = reader.next()? {
-        take(record);
-    }
-    Ok(reader.whole == Some(true))
+pub fn read(source: impl Read + Send, take: impl FnMut(Content)) -> Result<bool> {
+    let decode = |put: &mut dyn FnMut(Content)| {
+        let mut reader = Reader::open(source)?;
+        put(Content::Header(reader.header.clone()));
+        while let Some(record) = reader.next()? {
+            put(record);
+        }
+        Ok(reader.whole == Some(true))
+    };
+    pipeline(decode, take)
 }

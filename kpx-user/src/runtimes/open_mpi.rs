@@ -25,7 +25,8 @@ fn status(words: &[u32]) -> Option<Status> {
         source: source as i32,
         tag: tag as i32,
         bytes,
-        cancelled: cancelled != 0,
+        // MPI-IO leaves the flag uninitialised.
+        cancelled: cancelled != 0 && bytes == 0,
     })
 }
 

@@ -8,6 +8,7 @@ use crate::checks::assert_mentions;
 fn help() {
     let help = |words: &[&str]| run(kpx_trace().env("COLUMNS", "100").args(words).arg("--help"));
     insta::assert_snapshot!("help", help(&[]));
+    insta::assert_snapshot!("cluster_help", help(&["cluster"]));
     insta::assert_snapshot!("report_help", help(&["report"]));
 }
 
@@ -26,6 +27,11 @@ fn wrong_usage_exits_with_2() {
         &["--budget", "1%", "--exact", "--", "true"],
         &["--return-probes", "sometimes", "--", "true"],
         &["report"],
+        &["cluster"],
+        &["cluster", "--hosts", "n01"],
+        &["cluster", "--hosts", "n01", "--name", "("],
+        &["cluster", "--slurm-job", "1; x"],
+        &["stuck"],
     ] {
         let outcome = stage.run(kpx_trace().args(words));
         assert_eq!(outcome.status.code(), Some(2), "{words:?}: {outcome:#?}");

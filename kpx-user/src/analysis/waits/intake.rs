@@ -376,8 +376,9 @@ impl<'a> Intake<'a, '_> {
     /// Makes the call one that completes an operation.
     #[inline]
     fn attach(&mut self, id: OperationId, row: &Row, entry: Point, needed: &mut Needed) {
+        let end_ns = row.end_ns + self.shared.operations.clock_error_ns;
         let operation = &mut self.shared.operations[id];
-        (operation.blocked_ns, operation.end_ns) = (row.start_ns, row.end_ns);
+        (operation.blocked_ns, operation.end_ns) = (row.start_ns, end_ns);
         operation.completing_thread = entry.thread;
         let view = &self.shared.view;
         let stretch = match operation.side {

@@ -58,6 +58,7 @@ pub struct Replay {
     pub spans: Vec<Span>,
     pub origins: Origins,
     pub call_cost_ns: u64,
+    pub clock_error_ns: u64,
     /// The critical path is known up to here, and what came before is forgotten.
     pub settled_ns: u64,
     round: u64,
@@ -155,6 +156,7 @@ impl Replay {
                 Side::Collective(Dependence::Everyone { surely, kind }),
             ) => {
                 let instance = matches.collectives.instance(members);
+                let end_ns = end_ns + self.clock_error_ns;
                 let begun = match instance.entries.last() {
                     Some(last) if last.time_ns <= end_ns => instance.entries.len(),
                     _ => (instance.entries).partition_point(|it| it.time_ns <= end_ns),
@@ -195,9 +197,14 @@ impl Replay {
         [start_ns, end_ns]: [u64; 2],
     ) -> Result<(), Halt> {
         let waited = entry.time_ns > start_ns;
-        if entry.time_ns > end_ns || !waited && !binds {
+        // On another host's clock, the partner can seem to come after the end.
+        if entry.time_ns > end_ns + self.clock_error_ns || !waited && !binds {
             return Ok(());
         }
+        let entry = Point {
+            time_ns: entry.time_ns.min(end_ns),
+            ..entry
+        };
         let ideal_ns = self.step_at(entry)?.map_or(0, |partner| partner.ideal_ns);
         let thread = &mut self.threads[index as usize];
         thread.clock.wait_until(ideal_ns);
@@ -213,8 +220,8 @@ impl Replay {
         let (mut from_ns, mut waited_ns) = (self.threads[index as usize].step().start_ns, 0);
         for role in 0..2 {
             let latest = self.threads[index as usize].latest[role].take();
-            let Some((entry, kind)) =
-                latest.filter(|it| it.0.time_ns >= from_ns + SHORTEST_WAIT_NS)
+            let Some((entry, kind)) = latest
+                .filter(|it| it.0.time_ns >= from_ns + SHORTEST_WAIT_NS.max(self.clock_error_ns))
             else {
                 continue;
             };

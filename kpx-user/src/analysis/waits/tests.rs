@@ -353,7 +353,7 @@ fn a_tight_loop_of_tests_is_a_wait() {
             _ => {}
         }
     }
-    let time = analyse(records).report(true).waits.mpi_time;
+    let time = analyse(records).report().waits.mpi_time;
     assert_eq!([time.waiting_s, time.polling_s].map(milliseconds), [20, 0]);
 }
 
@@ -378,6 +378,6 @@ fn sends_of_two_threads_match_only_if_their_order_is_known() {
         calls.tid += 100;
     }
     records.insert(records.len() - 1, second);
-    let matching = analyse(records).report(true).waits.matching.messages;
+    let matching = analyse(records).report().waits.matching.messages;
     assert_eq!((matching.seen, matching.matched), (8, 4));
 }

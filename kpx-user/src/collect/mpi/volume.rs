@@ -179,7 +179,10 @@ fn collective(
             when(has_block, send.block()),
             when(is_root, receive.block()),
         ),
-        Pattern::AllReduce => (send.block(), receive.block()),
+        Pattern::AllReduce => {
+            let is_left_out = shape.rank == 0 && call.call.name.contains("xscan");
+            (send.block(), when(!is_left_out, receive.block()))
+        }
         Pattern::ReduceScatter => (receive.all_blocks(group), receive.block()),
         Pattern::Gather => (
             when(has_block, contributed),

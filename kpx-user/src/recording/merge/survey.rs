@@ -28,6 +28,7 @@ pub struct Survey {
     /// Of one thread of one rank.
     pub meetings: Vec<Meeting>,
     pub end_ns: u64,
+    pub has_calls: bool,
 }
 
 impl Survey {
@@ -49,6 +50,7 @@ impl Survey {
                     world.get_or_insert((it.process, it.id));
                 }
                 Content::Calls(calls) => {
+                    survey.has_calls = true;
                     if let Some((process, world)) = world
                         && process == calls.process
                         && *thread.get_or_insert(calls.tid) == calls.tid

@@ -30,6 +30,8 @@ macro_rules! messages {
     };
 }
 
+pub(crate) use messages;
+
 messages! {
     Header {
         "1" format: u32 = (uint32),
@@ -106,20 +108,25 @@ messages! {
 
 /// The fields of `Record`.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Kind {
+pub enum Kind {
     Header = 1,
     Process = 2,
+    Object = 4,
+    Location = 5,
+    Source = 6,
+    Frame = 7,
     Interval = 8,
     Communicator = 12,
     Calls = 13,
     Progress = 15,
+    Clock = 21,
     Timeline = 30,
 }
 
-struct Recording(mcap::Writer<BufWriter<File>>);
+pub struct Recording(pub mcap::Writer<BufWriter<File>>);
 
 impl Recording {
-    fn create(path: &Path) -> mcap::McapResult<Self> {
+    pub fn create(path: &Path) -> mcap::McapResult<Self> {
         let mut mcap = mcap::WriteOptions::new()
             .profile("kpx")
             .compression(Some(mcap::Compression::Zstd))
@@ -134,7 +141,7 @@ impl Recording {
         Ok(Self(mcap))
     }
 
-    fn put(&mut self, kind: Kind, content: &impl Message) {
+    pub fn put(&mut self, kind: Kind, content: &impl Message) {
         let mut record = Vec::new();
         prost::encoding::message::encode(kind as u32, content, &mut record);
         let header = mcap::records::MessageHeader {

@@ -6,6 +6,7 @@
 mod accuracy;
 mod analysis;
 mod call_cost;
+mod cluster;
 mod empty_probe;
 mod footprint;
 mod generated;
@@ -72,6 +73,8 @@ enum Benchmark {
     Threads,
     /// What a context switch costs a process outside the job
     Outsider,
+    /// The report on generated summaries of 1,000 hosts
+    Cluster,
     /// Memory with 1,000 threads
     Crowd,
 }
@@ -96,6 +99,7 @@ impl Benchmark {
             Self::Cures => analysis::cures(rounds),
             Self::Threads => slowdown::threads(rounds),
             Self::Outsider => threads::outsider(rounds),
+            Self::Cluster => cluster::large_report(),
             Self::Crowd => threads::crowd(),
         }
     }

@@ -127,6 +127,9 @@ impl Operation {
 /// An operation has two holders: the matching, until it gives a verdict, and whatever completes it.
 #[derive(Clone, Default)]
 pub struct Operations {
+    /// How much later than its call's end an operation is taken to end, since a partner on another
+    /// host can seem to begin that much too late.
+    pub clock_error_ns: u64,
     slots: Vec<Operation>,
     free: Vec<OperationId>,
     /// Since they were last tidied.
