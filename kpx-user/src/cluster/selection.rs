@@ -8,7 +8,7 @@ use procfs::process::{MMapPath, Process, StatFlags, all_processes};
 use regex_lite::Regex;
 
 use super::protocol::Selector;
-use crate::job::caller::Caller;
+use crate::job::caller;
 use crate::job::discovery::Tree;
 use crate::job::identity::Identity;
 
@@ -63,10 +63,8 @@ pub fn find(selector: &Selector, tree: &Tree) -> Result<Vec<u32>> {
             all.filter(has_id).collect()
         }
     };
-    if let Some(caller) = Caller::find() {
-        prefer(&mut found, |it| {
-            it.uid().is_ok_and(|uid| uid == caller.uid.as_raw())
-        });
+    if let Some(own) = caller::uid() {
+        prefer(&mut found, |it| it.uid().is_ok_and(|uid| uid == own));
     }
     let identity = |it: &Process| Identity::of(it.pid as u32);
     prefer(&mut found, |it| identity(it).world_rank.is_some());

@@ -18,13 +18,25 @@ pub struct Caller {
     pub account: Option<User>,
 }
 
+fn sudo_id(name: &str) -> Option<u32> {
+    std::env::var(name)
+        .ok()?
+        .parse()
+        .ok()
+        .filter(|_| Uid::effective().is_root())
+}
+
+/// Unlike `Caller`, this does without the user database, which a static binary cannot safely read.
+pub fn uid() -> Option<u32> {
+    sudo_id("SUDO_UID")
+}
+
 impl Caller {
     /// `None` unless kpx runs as root through sudo.
     pub fn find() -> Option<Self> {
-        let id = |name| std::env::var(name).ok()?.parse::<u32>().ok();
-        let uid = Uid::from_raw(id("SUDO_UID").filter(|_| Uid::effective().is_root())?);
+        let uid = Uid::from_raw(uid()?);
         let account = User::from_uid(uid).ok().flatten();
-        let gid = id("SUDO_GID")
+        let gid = sudo_id("SUDO_GID")
             .map(Gid::from_raw)
             .or(account.as_ref().map(|user| user.gid))
             .unwrap_or(Gid::from_raw(uid.as_raw()));
@@ -95,9 +107,7 @@ impl Outputs {
         // Neither works on every file system, and the file is private either way.
         file.set_permissions(PermissionsExt::from_mode(PRIVATE))
             .ok();
-        if let Some(caller) = Caller::find() {
-            fchown(&file, Some(caller.uid.as_raw()), Some(caller.gid.as_raw())).ok();
-        }
+        fchown(&file, uid(), sudo_id("SUDO_GID")).ok();
         Ok(file)
     }
 
@@ -118,9 +128,7 @@ impl Outputs {
             std::fs::create_dir(path).with_context(|| {
                 format!("cannot create the folder {}; name another", path.display())
             })?;
-            if let Some(caller) = Caller::find() {
-                lchown(path, Some(caller.uid.as_raw()), Some(caller.gid.as_raw())).ok();
-            }
+            lchown(path, uid(), sudo_id("SUDO_GID")).ok();
             self.made.push(path.to_owned());
         }
         Ok(())
