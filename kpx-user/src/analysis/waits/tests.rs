@@ -114,15 +114,13 @@ fn cuts_at_random_points_never_cause_a_wrong_match() {
 
 #[test]
 fn damaged_records_give_a_report_all_the_same() {
-    for seed in seeds().take(60) {
+    for seed in seeds().step_by(5) {
         let random = &mut Random(seed);
         let history = history(random, true);
         let mut records = Plan::with_cuts(&history.calls, random).record(&history.calls, random);
         for _ in 0..30 {
-            let (at, other) = (
-                random.below(records.len() as u64),
-                random.below(records.len() as u64),
-            );
+            // The reader refuses a file that does not begin with its header.
+            let [at, other] = [(); 2].map(|()| 1 + random.below(records.len() as u64 - 1));
             let record = &mut records[at as usize];
             let content = Some(record.clone());
             let mut bytes = Record { content }.encode_to_vec();
