@@ -232,9 +232,8 @@ fn communication(evidence: &Evidence) -> Option<Finding> {
             seconds(least_s),
             wording::call_at(&dearest.call, &dearest.site)
         ),
-        advice:
-            "Send fewer, larger messages, overlap them with computing, or give each rank more work."
-                .to_owned(),
+        advice: "Communicate less often, overlap it with computing, or give each rank more work."
+            .to_owned(),
         site: Some(dearest.site.clone()),
         object: None,
     })

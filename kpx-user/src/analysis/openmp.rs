@@ -314,5 +314,8 @@ pub fn hottest_site(catalog: &Catalog, stacks: impl Iterator<Item = (u32, f64)>)
 fn region_site(catalog: &Catalog, body: u32, site: Option<u32>) -> Site {
     let in_body = catalog.sites(body).pop().unwrap_or_default();
     let call = site.map(|site| catalog.site(site));
-    call.filter(|call| call.line.is_some()).unwrap_or(in_body)
+    // In stripped code the body has no name, but its caller may be exported.
+    let is_named = |site: &Site| site.function.as_ref().is_some_and(|it| !it.contains("+0x"));
+    call.filter(|call| call.line.is_some() || is_named(call) && !is_named(&in_body))
+        .unwrap_or(in_body)
 }
