@@ -1,5 +1,7 @@
 // Three ranks make each collective call of the group that the argument names, blocking and not.
 // Where MPI ignores an argument, it is null, so a tracer that reads it anyway gets a wrong size.
+#include <unistd.h>
+
 #include "job.h"
 
 enum { RANKS = 3, ROOT = 1 };
@@ -98,5 +100,7 @@ int main(int argc, char **argv) {
         in_place();
     else
         neighbours(ring);
+    // The tracer reads the topology from memory, so the communicator has to outlive its first use a little.
+    usleep(300000);
     return leave_world();
 }

@@ -114,7 +114,7 @@ fn admit(sock: u64, ids: Ids) -> bool {
         first,
         last: first,
     };
-    let added = CONNECTIONS.insert(sock, &connection, BPF_NOEXIST.into());
+    let added = CONNECTIONS.insert(sock, connection, BPF_NOEXIST.into());
     if added.is_err() && known(sock).is_none() {
         count_loss(ids.pid);
     }

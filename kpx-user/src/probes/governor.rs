@@ -23,7 +23,7 @@ use crate::runtimes::calls::{FunctionId, Group};
 pub const PERIOD_NS: u64 = 1_000_000_000;
 /// The share of the budget that is planned for. The rest covers the delay in closing a window, and
 /// the caches that a probe leaves cold, which calibration cannot see.
-const PLANNED: f64 = 0.8;
+const PLANNED: f64 = 0.76;
 /// Shares of the allowance: what the functions that keep their probes may use, what a function must
 /// use to be worth shedding, and what is left for windows whatever else goes on.
 const STEADY: f64 = 0.35;
@@ -32,12 +32,12 @@ const LEAST_WINDOW: f64 = 0.15;
 /// The overspending, with the window shut, at which more is shed.
 const OVERRUN: f64 = 1.15;
 /// The allowances that any two seconds may hold.
-const SLIDING: f64 = 2.2;
+const SLIDING: f64 = 2.1;
 
 /// Prime, so that sampling cannot lock onto a program's own period.
 const SAMPLE_RATES: [u64; 11] = [199, 151, 101, 73, 47, 31, 19, 11, 7, 3, 2];
 /// The share of the budget for sampling.
-const SAMPLING: f64 = 0.3;
+const SAMPLING: f64 = 0.27;
 /// And for the stacks of waiting threads, each of which a probe takes this long to copy.
 const WAIT_STACKS: f64 = 0.04;
 pub const COPY_NS: u64 = 5_000;

@@ -53,13 +53,12 @@ fn counts_and_mpi_time_agree_with_a_preloaded_counter() {
         }
         reported_s += report.part(rank, "mpi");
     }
-    // The counter's clock runs around the probes, whose cost the report takes out.
-    let probes_s = 2.0 * report["overhead"]["probes"].number() * report.elapsed();
-    assert_near(
-        "the time in MPI",
-        reported_s + probes_s,
-        counted_s,
-        0.05 * counted_s,
+    // The counter's clock also runs for whatever part of the tracing falls inside the calls.
+    let tracing_s = report.part(0, "tracing") + report.part(1, "tracing");
+    let expected = 0.95 * reported_s..1.05 * (reported_s + tracing_s);
+    assert!(
+        expected.contains(&counted_s),
+        "the counter has {counted_s} s, not {expected:?}"
     );
     report.assert_parts_add_up();
 }
