@@ -1,6 +1,6 @@
 //! A kernel task, and its ids as the tracer's pid namespace numbers them.
 
-use aya_ebpf::helpers::{bpf_get_current_pid_tgid, generated};
+use aya_ebpf::helpers::generated;
 
 use super::maps::setting;
 use super::memory::kernel;
@@ -18,13 +18,6 @@ pub struct Ids {
 impl Ids {
     #[inline(always)]
     pub fn current() -> Self {
-        if setting!(pid_namespace) == 0 {
-            let both = bpf_get_current_pid_tgid();
-            return Self {
-                pid: (both >> 32) as u32,
-                tid: both as u32,
-            };
-        }
         Task::current().ids()
     }
 }

@@ -24,6 +24,8 @@ pub const PERIOD_NS: u64 = 1_000_000_000;
 /// The share of the budget that is planned for. The rest covers the delay in closing a window, and
 /// the caches that a probe leaves cold, which calibration cannot see.
 const PLANNED: f64 = 0.76;
+/// Closing a window takes as long under a small budget as under a large one.
+const LEAST_RESERVE: f64 = 0.002;
 /// Shares of the allowance: what the functions that keep their probes may use, what a function must
 /// use to be worth shedding, and what is left for windows whatever else goes on.
 const STEADY: f64 = 0.35;
@@ -33,6 +35,7 @@ const LEAST_WINDOW: f64 = 0.15;
 const OVERRUN: f64 = 1.15;
 /// The allowances that any two seconds may hold.
 const SLIDING: f64 = 2.1;
+const HOT_REVIEW_NS: u64 = 25_000_000;
 
 /// Prime, so that sampling cannot lock onto a program's own period.
 const SAMPLE_RATES: [u64; 11] = [199, 151, 101, 73, 47, 31, 19, 11, 7, 3, 2];
@@ -45,16 +48,19 @@ pub const COPY_NS: u64 = 5_000;
 const EXACT_SAMPLING_BUDGET: f64 = 0.02;
 /// The collector's work on one sample, and on a second in which nothing happens.
 const UNWIND_NS: u64 = 5_000;
-const IDLE_COLLECTOR: f64 = 0.000_5;
+const IDLE_COLLECTOR: f64 = 0.001;
 /// The wake-ups in which a thread spends an allowance, if a probe costs as it typically does.
 const WAKES_PER_ALLOWANCE: f64 = 8.0;
 const TYPICAL_PROBE_NS: f64 = 3_500.0;
 const FEWEST_PROBES_PER_WAKE: u32 = 32;
 
+fn allowance_ns(budget: f64) -> f64 {
+    (budget - LEAST_RESERVE).clamp(budget / 2.0, budget * PLANNED) * PERIOD_NS as f64
+}
+
 /// After how many probes a thread has to wake the tracer.
 pub fn wake_every(budget: Option<f64>) -> u32 {
-    let probes =
-        |budget| budget * PLANNED * PERIOD_NS as f64 / WAKES_PER_ALLOWANCE / TYPICAL_PROBE_NS;
+    let probes = |budget| allowance_ns(budget) / WAKES_PER_ALLOWANCE / TYPICAL_PROBE_NS;
     budget.map_or(u32::MAX, |budget| {
         (probes(budget) as u32).max(FEWEST_PROBES_PER_WAKE)
     })
@@ -140,16 +146,22 @@ pub struct Governor {
 impl Governor {
     /// Times are since the Unix epoch. `sampling` is the share of time that sampling takes.
     pub fn new(budget: f64, sampling: f64, now_ns: u64) -> Self {
+        let background = sampling + IDLE_COLLECTOR;
+        // As if it had been paid all along, or the first two seconds would have it on top of their limit.
+        let earlier_ns = (background * 2.0 * PERIOD_NS as f64) as u64;
         Self {
-            allowance_ns: budget * PLANNED * PERIOD_NS as f64,
+            allowance_ns: allowance_ns(budget),
             shedding: Shedding::default(),
             period: now_ns / PERIOD_NS,
             decided: (now_ns, 0),
             function_ns: vec![0; kpx_common::capture::MAX_FUNCTIONS],
-            background: sampling,
-            earlier_ns: 0,
+            background,
+            earlier_ns,
             debt_ns: 0.0,
-            history: VecDeque::from([(now_ns, 0)]),
+            history: VecDeque::from([
+                (now_ns.saturating_sub(2 * PERIOD_NS), 0),
+                (now_ns, earlier_ns),
+            ]),
         }
     }
 
@@ -159,7 +171,14 @@ impl Governor {
 
     pub fn review(&mut self, now_ns: u64, spending: Spending) -> Verdict {
         let elapsed = now_ns.saturating_sub(self.decided.0).max(1) as f64;
-        let recent_ns = self.slide(now_ns, self.earlier_ns + spending.delay_ns);
+        let total_ns = self.earlier_ns + spending.delay_ns;
+        // A hot program spends about this much more before the next review, and again while its links close.
+        let last = self
+            .history
+            .back()
+            .filter(|last| now_ns.saturating_sub(last.0) < HOT_REVIEW_NS);
+        let step_ns = last.map_or(0, |last| total_ns.saturating_sub(last.1)) as f64;
+        let recent_ns = self.slide(now_ns, total_ns);
         if now_ns / PERIOD_NS != self.period {
             if self.shedding.shut && elapsed > PERIOD_NS as f64 / 4.0 {
                 self.background = spending.delay_ns.saturating_sub(self.decided.1) as f64 / elapsed;
@@ -181,8 +200,9 @@ impl Governor {
             (self.allowance_ns - self.debt_ns - self.background * (PERIOD_NS - into_period) as f64)
                 .max(self.allowance_ns * LEAST_WINDOW)
         };
-        let is_crowded = !self.shedding.shut && recent_ns >= self.allowance_ns * SLIDING;
-        if (spending.delay_ns as f64) < limit && !is_crowded {
+        let is_crowded =
+            !self.shedding.shut && recent_ns + 2.0 * step_ns >= self.allowance_ns * SLIDING;
+        if spending.delay_ns as f64 + step_ns < limit && !is_crowded {
             return Verdict::Carry;
         }
         let Some(hot) = self.choose(spending.concentration * PERIOD_NS as f64 / elapsed) else {

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use kpx_tests::{Json, Mpi, Program, Stage, Tracer, assert_near, source};
+use kpx_tests::{Json, Mpi, Program, Stage, Tracer, source};
 
 /// Makes `command`, which ends where a program goes, simulate 32,000 atoms.
 fn simulate(command: &mut Command, steps: u32) -> &mut Command {

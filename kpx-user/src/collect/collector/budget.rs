@@ -103,6 +103,9 @@ impl Collector {
         if is_blind != before.is_shed(FunctionId::SCHEDULER) {
             self.set_blind(is_blind);
         }
+        for process in self.processes.values_mut() {
+            process.books.calls.communicators.is_paused = after.shut;
+        }
         let shed_forks = after.shed().any(FunctionId::is_fork);
         if shed_forks {
             self.processes

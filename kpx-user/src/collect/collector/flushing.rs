@@ -38,7 +38,10 @@ impl Collector {
         if self.cuts.is_multiple_of(CUTS_PER_CPU_TIMES) {
             self.read_cpu_times(now_ns);
         }
-        self.tools.places.exchange(&mut self.tools.sink);
+        // A job that is over its budget has no time to spare for naming.
+        if !self.tools.shedding.shut {
+            self.tools.places.exchange(&mut self.tools.sink);
+        }
         let progress = self.progress(now_ns);
         self.tools.sink.flush(progress);
     }

@@ -34,6 +34,7 @@ struct Known {
     read_ns: u64,
     /// The peers that have been looked up, while there are others to look up.
     asked: Option<FxHashSet<u32>>,
+    is_postponed: bool,
 }
 
 enum Note {
@@ -47,6 +48,8 @@ pub struct Communicators {
     by_handle: FxHashMap<u64, Known>,
     last_id: u32,
     readings: u32,
+    /// While the budget is spent, no communicator is read.
+    pub is_paused: bool,
     /// Yet to be written.
     notes: Vec<Note>,
 }
@@ -70,6 +73,11 @@ impl Communicators {
         code: &Code,
     ) -> u32 {
         let (id, has_unread) = match self.by_handle.get(&handle) {
+            Some(known) if known.shape == Some(shape) && known.is_postponed && !self.is_paused => {
+                let id = known.id;
+                self.read(id, handle, shape, world, code);
+                (id, true)
+            }
             Some(known) if known.shape == Some(shape) => (known.id, known.asked.is_some()),
             _ => (self.describe(handle, shape, world, code), true),
         };
@@ -97,12 +105,18 @@ impl Communicators {
             remote_size,
             world: Some(handle) == world,
         }));
+        self.read(id, handle, shape, world, code);
+        id
+    }
+
+    fn read(&mut self, id: u32, handle: u64, shape: Shape, world: Option<u64>, code: &Code) {
         let mut known = Known {
             id,
             shape: Some(shape),
+            is_postponed: self.is_paused,
             ..Known::default()
         };
-        if let Some(world) = world.filter(|&world| world != handle && size.is_some())
+        if let Some(world) = world.filter(|&world| world != handle && shape.size >= 0)
             && self.may_read()
             && let Some(members) = read_members([handle, world], shape, code)
         {
@@ -114,7 +128,6 @@ impl Communicators {
             }));
         }
         self.by_handle.insert(handle, known);
-        id
     }
 
     fn look_up(&mut self, handles: [u64; 2], peer: u32, code: &Code) -> Option<()> {
@@ -137,7 +150,7 @@ impl Communicators {
     }
 
     fn may_read(&mut self) -> bool {
-        let may = self.readings < READINGS_AT_ONCE;
+        let may = self.readings < READINGS_AT_ONCE && !self.is_paused;
         self.readings += u32::from(may);
         may
     }

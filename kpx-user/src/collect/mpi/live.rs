@@ -1,12 +1,21 @@
 //! Looks into the communicators of a running rank.
 
+use std::cell::RefCell;
+
+use rustc_hash::FxHashMap;
+
+use crate::collect::event::decode;
 use crate::collect::stacks::Code;
 use crate::job::address_space::read_memory;
 use crate::runtimes::abi::Predefined;
 use crate::runtimes::accessors::{self, Group, Handles, Neighbours};
 use crate::runtimes::library::{self, Library};
 
+const PAGE_BYTES: u64 = 4096;
+
 pub struct Live<'a> {
+    /// An answer takes thousands of words, from a few pages. `None` for one that is not there.
+    pages: RefCell<FxHashMap<u64, Option<Vec<u8>>>>,
     code: &'a Code,
     library: &'a Library,
     bias: u64,
@@ -18,6 +27,7 @@ impl<'a> Live<'a> {
         let mut loaded = code.space.loaded().iter();
         let bias = loaded.find(|it| it.object.id == library.object.id)?.bias;
         Some(Self {
+            pages: RefCell::default(),
             code,
             library,
             bias,
@@ -25,9 +35,14 @@ impl<'a> Live<'a> {
     }
 
     fn word(&self, address: u64) -> Option<u64> {
-        let mut word = [0; 8];
-        (read_memory(self.code.pid as i32, address, &mut word) > 0)
-            .then_some(u64::from_ne_bytes(word))
+        let offset = address % PAGE_BYTES;
+        let mut pages = self.pages.borrow_mut();
+        let page = pages.entry(address - offset).or_insert_with(|| {
+            // With the start of the next page, for a word that lies across both.
+            let mut bytes = vec![0; PAGE_BYTES as usize + size_of::<u64>()];
+            (read_memory(self.code.pid as i32, address - offset, &mut bytes) > 0).then_some(bytes)
+        });
+        Some(decode(&page.as_ref()?[offset as usize..]))
     }
 
     pub fn neighbours(&self, comm: u64) -> Option<Neighbours> {
