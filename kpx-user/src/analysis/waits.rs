@@ -7,7 +7,7 @@
 //! is what is in flight, and a bounded past.
 
 mod communicators;
-mod feed;
+pub mod feed;
 mod intake;
 mod kinds;
 mod lineage;
@@ -21,6 +21,8 @@ mod sight;
 mod tests;
 
 use rustc_hash::FxHashMap;
+
+pub use self::replay::journal;
 
 use self::communicators::Communicators;
 use self::feed::{Feed, LATEST_NS};
@@ -73,6 +75,24 @@ impl Waits {
     pub fn set_clock_error(&mut self, error_ns: u64) {
         self.operations.clock_error_ns = error_ns.min(LATEST_NS / 4);
         self.replay.clock_error_ns = self.operations.clock_error_ns;
+    }
+
+    /// Has single events kept from now on.
+    #[expect(dead_code, reason = "the views that read it come next")]
+    pub fn open_journal(&mut self, journal: journal::Journal) {
+        self.replay.journal = Some(Box::new(journal));
+    }
+
+    /// Ends the analysis.
+    #[expect(dead_code, reason = "the views that read it come next")]
+    pub fn close_journal(&mut self) -> Option<journal::Journal> {
+        self.finish();
+        let mut journal = *self.replay.journal.take()?;
+        journal.threads = vec![(0, 0); self.replay.threads.len()];
+        for (&thread, &(index, _)) in &self.threads {
+            journal.threads[index as usize] = thread;
+        }
+        Some(journal)
     }
 
     /// Returns the record unless it is of no use to any other analysis.

@@ -5,6 +5,8 @@
 
 mod blame;
 mod critical_path;
+#[expect(dead_code, reason = "the views that read it come next")]
+pub mod journal;
 mod site;
 mod step;
 mod thread;
@@ -16,6 +18,7 @@ pub use site::{Cause, SiteTimes};
 pub use step::{NO_SPAN, Needed};
 pub use thread::{SMALL_MESSAGE_BYTES, Thread};
 
+use self::journal::Journal;
 use self::step::Step;
 use self::thread::PastWait;
 use super::matching::{
@@ -61,6 +64,7 @@ pub struct Replay {
     pub clock_error_ns: u64,
     /// The critical path is known up to here, and what came before is forgotten.
     pub settled_ns: u64,
+    pub journal: Option<Box<Journal>>,
     round: u64,
 }
 
@@ -145,6 +149,16 @@ impl Replay {
         match (operation.verdict, operation.side) {
             (Verdict::Partner { entry, kind, binds }, _) => {
                 self.depend(index, (entry, kind), binds, times_ns)?;
+                if let Some(journal) = self.journal.as_mut().filter(|_| operation.is_paired) {
+                    journal.add_message(journal::Message {
+                        sender: entry.thread,
+                        receiver: index,
+                        sent_ns: entry.time_ns,
+                        received_ns: end_ns,
+                        tag: operation.tag,
+                        bytes: operation.bytes,
+                    });
+                }
             }
             (Verdict::Clear, _) => {}
             (Verdict::Queued(lane), _) if matches.lanes.is_clear(lane, end_ns) => {}
@@ -234,6 +248,15 @@ impl Replay {
             let time_ns = step.time_in_calls_ns(from_ns, entry.time_ns);
             if let Some(site) = step.is_seen.then_some(step.site as usize) {
                 thread.sites[site].add_wait(kind, entry.thread, &blame, time_ns);
+            }
+            if let Some(journal) = &mut self.journal {
+                journal.add_wait(journal::Wait {
+                    thread: index,
+                    peer: entry.thread,
+                    from_ns,
+                    to_ns: entry.time_ns,
+                    kind,
+                });
             }
             thread.waits.push(PastWait {
                 from_ns,

@@ -85,6 +85,8 @@ pub struct Operation {
     pub is_racing: bool,
     /// The call that completed it also depends on others.
     pub is_shared: bool,
+    /// A receive whose own send is known, and not just the last of several.
+    pub is_paired: bool,
     pub verdict: Verdict,
     /// The next operation that the same call completed.
     pub next: OperationId,
@@ -108,6 +110,7 @@ impl Operation {
             follows_no_gap: false,
             is_racing: false,
             is_shared: false,
+            is_paired: false,
             verdict: Verdict::Pending,
             next: NO_OPERATION,
             holders: 2,
@@ -200,6 +203,9 @@ impl Operations {
         let (sent, received) = (self[send].posted, self[receive].posted);
         #[cfg(test)]
         self.pairs.push([sent, received]);
+        // The receive may know only its buffer's size, and a wildcard.
+        (self[receive].bytes, self[receive].tag) = (self[send].bytes, self[send].tag);
+        self[receive].is_paired = true;
         let for_send = Verdict::Partner {
             entry: received,
             kind: WaitKind::LateReceiver,
