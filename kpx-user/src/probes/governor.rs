@@ -31,6 +31,9 @@ const LEAST_RESERVE: f64 = 0.002;
 const STEADY: f64 = 0.35;
 const NEGLIGIBLE: f64 = 0.01;
 const LEAST_WINDOW: f64 = 0.15;
+/// What a function must have used before its rate is believed. A window can be so short that one
+/// rare call in it looks like a flood.
+const LEAST_EVIDENCE: f64 = 0.003;
 /// The overspending, with the window shut, at which more is shed.
 const OVERRUN: f64 = 1.15;
 /// The allowances that any two seconds may hold.
@@ -205,7 +208,7 @@ impl Governor {
         if spending.delay_ns as f64 + step_ns < limit && !is_crowded {
             return Verdict::Carry;
         }
-        let Some(hot) = self.choose(spending.concentration * PERIOD_NS as f64 / elapsed) else {
+        let Some(hot) = self.choose(spending.concentration, elapsed) else {
             return Verdict::Carry;
         };
 
@@ -233,10 +236,17 @@ impl Governor {
     }
 
     /// The functions to go without probes, polling first and then the dearest; `None` if the probes
-    /// are not what costs. `scale` turns a function's cost into one thread's for a whole second.
-    fn choose(&self, scale: f64) -> Option<BTreeSet<FunctionId>> {
+    /// are not what costs.
+    fn choose(&self, concentration: f64, elapsed_ns: f64) -> Option<BTreeSet<FunctionId>> {
+        // Of the allowance, if one thread went on so for a whole second.
         let share = |function: &FunctionId| {
-            self.function_ns[function.index()] as f64 * scale / self.allowance_ns
+            let used =
+                self.function_ns[function.index()] as f64 * concentration / self.allowance_ns;
+            if used >= LEAST_EVIDENCE || self.shedding.hot.contains(function) {
+                used * PERIOD_NS as f64 / elapsed_ns
+            } else {
+                0.0
+            }
         };
         let mut candidates: Vec<FunctionId> = (0..self.function_ns.len() as u16)
             .map(FunctionId)
@@ -383,6 +393,15 @@ mod tests {
                 .count()
                 > steps.len() * 9 / 10
         );
+    }
+
+    #[test]
+    fn a_rare_call_in_a_very_short_window_stays() {
+        let [test, rare] = ["MPI_Test", "MPI_Testall"].map(function);
+        let mut governor = Governor::new(BUDGET, 0.003, 0);
+        governor.charge(test, 400_000);
+        governor.charge(rare, 8_000);
+        assert_eq!(governor.choose(1.0, 500_000.0), Some([test].into()));
     }
 
     #[test]

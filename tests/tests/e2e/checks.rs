@@ -71,6 +71,13 @@ pub fn ledger_differences(report: &Report, stage: &Stage, rank: usize) -> Vec<St
     differences
 }
 
+/// The first of a kind in a list of the report. Noise can add lesser ones.
+#[track_caller]
+pub fn costliest<'a>(list: &'a Value, kind: &str) -> &'a Value {
+    let first = list.items().iter().find(|it| it["kind"] == kind);
+    first.unwrap_or_else(|| panic!("no {kind} in {list}"))
+}
+
 pub fn is_at(place: &Value, source: &str, marker: &str) -> bool {
     place["line"] == marked_line(source, marker)
         && place["file"]

@@ -99,8 +99,9 @@ fn an_offset_of_five_seconds_and_a_drift_leave_the_waits_as_they_are() {
     ));
     rewrite(&job.stage.path("run/n02.kpx")).unwrap();
     let after = Report::of_recording(&job.stage.path("run"));
-    let wait_s =
-        |report: &Report| report["wait_states"].item("kind", "late_sender")["time_s"].number();
+    let wait_s = |report: &Report| {
+        crate::checks::costliest(&report["wait_states"], "late_sender")["time_s"].number()
+    };
     assert!(wait_s(&before) > 3.0);
     assert_near(
         "the wait",

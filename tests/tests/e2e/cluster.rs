@@ -68,7 +68,7 @@ fn assert_planted_balance(report: &Report, job: &Job) {
 
 #[track_caller]
 fn assert_late_sender(report: &Report) {
-    let wait = report["wait_states"].item("kind", "late_sender");
+    let wait = crate::checks::costliest(&report["wait_states"], "late_sender");
     assert_eq!([&wait["rank"], &wait["caused_by"]], [1, 0]);
     let receiving_s = report.call(1, "MPI_Recv")["time_s"].number();
     assert_near(

@@ -100,7 +100,7 @@ fn each_way_of_waiting_is_told_apart_and_none_is_contention() {
 fn an_idle_pool_that_queues_on_a_mutex_is_not_contention() {
     let stage = Stage::default();
     let (report, _) = trace_whole(&pool(&stage, "idle"));
-    assert!(report["locks"].item("kind", "mutex")["wait_s"].number() > 2.0);
+    assert!(crate::checks::costliest(&report["locks"], "mutex")["wait_s"].number() > 2.0);
     assert_eq!(own_findings(&report), [""; 0], "{}", report["findings"]);
 }
 
