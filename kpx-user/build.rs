@@ -15,5 +15,6 @@ fn main() -> Result<(), Box<dyn Error>> {
     let output = PathBuf::from(std::env::var("OUT_DIR")?);
     std::fs::write(output.join("schema.bin"), descriptors.encode_to_vec())?;
     prost_build::compile_fds(descriptors)?;
+    prost_build::compile_fds(protox::compile(["perfetto.proto"], ["proto"])?)?;
     Ok(())
 }

@@ -1,6 +1,7 @@
 //! Numbers, names and places as the reports write them.
 
 use crate::analysis::catalog::Site;
+use crate::recording::{Absence, absence::Reason};
 
 const LONGEST_NAME: usize = 48;
 const MOST_RANGES: usize = 6;
@@ -142,6 +143,17 @@ pub fn site(site: &Site) -> String {
 /// `MPI_Barrier, called from main (main.c:10)`.
 pub fn call_at(call: &str, at: &Site) -> String {
     format!("{}, called from {}", plain(call), site(at))
+}
+
+pub fn absence(absence: &Absence) -> String {
+    match absence.reason() {
+        Reason::Preempted if absence.by.is_empty() => "waiting for a CPU".to_owned(),
+        Reason::Preempted => format!("preempted by \"{}\"", plain(&absence.by)),
+        Reason::Tracer => "preempted by kpx".to_owned(),
+        Reason::Lock => "blocked on a lock".to_owned(),
+        Reason::Io => "blocked on I/O".to_owned(),
+        Reason::Sleep => "asleep".to_owned(),
+    }
 }
 
 /// `rank 3`, or `ranks 0-7, 12`. The numbers are in order.

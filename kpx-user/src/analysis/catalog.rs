@@ -137,6 +137,12 @@ impl Catalog {
         sites.skip_while(Site::is_system)
     }
 
+    /// The first of those, or else the stack's leaf.
+    pub fn own_site(&self, leaf: u32) -> Site {
+        let location = self.frame(leaf).map_or(0, |it| it.location);
+        (self.own_stack(leaf).next()).unwrap_or_else(|| self.site(location))
+    }
+
     /// The innermost place that the program's author wrote.
     pub fn site(&self, location: u32) -> Site {
         self.sites(location).into_iter().next().unwrap_or_default()

@@ -51,7 +51,7 @@ pub struct Releaser {
     pub wait_s: f64,
 }
 
-fn name_of(cause: Cause) -> &'static str {
+pub(super) fn name_of(cause: Cause) -> &'static str {
     match cause {
         Cause::Sleep => "sleep",
         Cause::File => "file",

@@ -14,6 +14,7 @@ use rustc_hash::FxHashMap;
 use serde::Serialize;
 
 pub use self::extra::extra_time;
+pub use self::index::{GENERATED_CODE, state_name};
 use self::index::{Index, Row};
 use super::catalog::{Catalog, Site};
 use crate::recording::Counter;

@@ -164,7 +164,7 @@ impl Analysis {
         }
     }
 
-    fn rank_samples(&self, rank: &RankTotals) -> RankSamples {
+    pub(super) fn rank_samples(&self, rank: &RankTotals) -> RankSamples {
         let mut samples = RankSamples {
             rank: rank.number,
             seconds_by_frame: Default::default(),

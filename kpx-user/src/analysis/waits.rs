@@ -78,13 +78,11 @@ impl Waits {
     }
 
     /// Has single events kept from now on.
-    #[expect(dead_code, reason = "the views that read it come next")]
     pub fn open_journal(&mut self, journal: journal::Journal) {
         self.replay.journal = Some(Box::new(journal));
     }
 
     /// Ends the analysis.
-    #[expect(dead_code, reason = "the views that read it come next")]
     pub fn close_journal(&mut self) -> Option<journal::Journal> {
         self.finish();
         let mut journal = *self.replay.journal.take()?;

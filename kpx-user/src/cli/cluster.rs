@@ -8,7 +8,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 
 use super::output;
-use super::report::{FAILURE, RECORDING, analyse, files_in};
+use super::recordings::{FAILURE, RECORDING, Recordings, files_in};
 use super::trace::{Tracing, new_name};
 use super::{hosts, say};
 use crate::cluster::agent;
@@ -120,7 +120,9 @@ pub fn run(options: &Options) -> Result<ExitCode> {
             .write_all(text.as_bytes())
             .with_context(|| format!("cannot write to {shown}; free some space"))?;
     }
-    let report = analyse(std::slice::from_ref(&folder))?.report();
+    let report = Recordings::find(std::slice::from_ref(&folder))?
+        .analyse()?
+        .report();
     match report_file {
         Some(file) => output::print(&report, tracing.format, render::text, file),
         None => output::print(

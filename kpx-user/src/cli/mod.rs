@@ -1,8 +1,11 @@
 //! The command line: one file a command, which parses and wires.
 
 mod cluster;
+mod export;
 mod hosts;
 mod output;
+mod progress;
+mod recordings;
 mod report;
 mod stuck;
 mod trace;
@@ -38,6 +41,8 @@ struct Arguments {
 enum Command {
     /// Report on a recording; needs neither root nor the traced program
     Report(report::Options),
+    /// Write a recording in the format of another tool
+    Export(export::Options),
     /// Say where every rank of a job is now, and whom it waits for
     Stuck(stuck::Options),
     /// Attach on every host of a job, through Slurm or ssh
@@ -51,9 +56,21 @@ pub fn run() -> Result<ExitCode> {
     match arguments.command {
         None => trace::run(arguments.trace),
         Some(Command::Report(options)) => report::run(&options),
+        Some(Command::Export(options)) => export::run(&options),
         Some(Command::Stuck(options)) => stuck::run(&options),
         Some(Command::Cluster(options)) => cluster::run(&options),
         Some(Command::Agent(options)) => cluster::run_agent(&options),
+    }
+}
+
+/// Exits as for any wrong usage, unless a rule holds that clap cannot express.
+fn require(holds: bool, rule: &str) {
+    if !holds {
+        clap::Error::raw(
+            clap::error::ErrorKind::ArgumentConflict,
+            format!("{rule}\n"),
+        )
+        .exit();
     }
 }
 

@@ -1,9 +1,12 @@
 //! Prints a result in the format that was asked for.
 
 use std::io::{ErrorKind, Write};
+use std::os::fd::AsFd;
 
 use anyhow::{Context, Result};
 use serde::Serialize;
+
+use crate::render::format::Screen;
 
 #[derive(Clone, Copy, Default, clap::ValueEnum)]
 pub enum Format {
@@ -12,16 +15,35 @@ pub enum Format {
     Json,
 }
 
+pub fn wants_colour() -> bool {
+    let variable = |name| std::env::var_os(name).unwrap_or_default();
+    variable("NO_COLOR").is_empty() && variable("TERM") != "dumb"
+}
+
+fn screen(target: impl AsFd) -> Screen {
+    let terminal = terminal_size::terminal_size_of(target);
+    let asked = std::env::var("COLUMNS").ok().and_then(|it| it.parse().ok());
+    Screen {
+        width: (terminal.map(|(width, _)| width.0).or(asked)).filter(|&it| it > 0),
+        is_styled: terminal.is_some() && wants_colour(),
+    }
+}
+
 pub fn print<T: Serialize>(
     result: &T,
     format: Format,
     as_text: impl Fn(&T) -> String,
-    mut target: impl Write,
+    target: impl Write + AsFd,
 ) -> Result<()> {
     let text = match format {
-        Format::Text => as_text(result),
+        Format::Text => screen(&target).fit(|| as_text(result)),
         Format::Json => serde_json::to_string_pretty(result)? + "\n",
     };
+    write(&text, target)
+}
+
+/// A reader that has seen enough, such as `head`, is no failure.
+pub fn write(text: &str, mut target: impl Write) -> Result<()> {
     match target
         .write_all(text.as_bytes())
         .and_then(|()| target.flush())

@@ -1,19 +1,13 @@
 //! `kpx-trace report`.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
 use super::output::{self, Format};
-use crate::analysis::Analysis;
-use crate::collect::session::allow_many_files;
-use crate::recording::merge::{self, Merged};
-use crate::{recording, render};
-
-/// The extensions of a host's recording, and of the note on why it failed.
-pub const RECORDING: &str = "kpx";
-pub const FAILURE: &str = "failed";
+use super::recordings::Recordings;
+use crate::render;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -26,7 +20,7 @@ pub struct Options {
 }
 
 pub fn run(options: &Options) -> Result<ExitCode> {
-    let report = analyse(&options.recordings)?.report();
+    let report = Recordings::find(&options.recordings)?.analyse()?.report();
     output::print(
         &report,
         options.format,
@@ -34,54 +28,4 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         std::io::stdout().lock(),
     )?;
     Ok(ExitCode::SUCCESS)
-}
-
-pub fn files_in(folder: &Path, extension: &str) -> Vec<PathBuf> {
-    let entries = folder.read_dir().into_iter().flatten().flatten();
-    let mut paths: Vec<_> = entries
-        .map(|it| it.path())
-        .filter(|it| it.extension().is_some_and(|it| it == extension))
-        .collect();
-    paths.sort();
-    paths
-}
-
-pub fn analyse(arguments: &[PathBuf]) -> Result<Analysis> {
-    let (mut analysis, mut paths) = (Analysis::default(), Vec::new());
-    for argument in arguments {
-        if !argument.is_dir() {
-            paths.push(argument.clone());
-            continue;
-        }
-        let mut recordings = files_in(argument, RECORDING);
-        for path in files_in(argument, FAILURE) {
-            let note: serde_json::Value =
-                serde_json::from_reader(merge::open(&path)?).unwrap_or_default();
-            let text = |key| note[key].as_str().unwrap_or("unknown").to_owned();
-            analysis.lose_host(text("host"), text("reason"));
-            // A host can fail within its first record.
-            let stub = path.with_extension(RECORDING);
-            if merge::open(&stub)
-                .and_then(recording::Reader::open)
-                .is_err()
-            {
-                recordings.retain(|it| *it != stub);
-            }
-        }
-        ensure!(
-            !recordings.is_empty(),
-            "{} holds no recording; name a .kpx file",
-            argument.display()
-        );
-        paths.extend(recordings);
-    }
-    if let [only] = paths.as_slice() {
-        let whole = recording::read(merge::open(only)?, |it| analysis.take(it))
-            .map_err(merge::unreadable(only))?;
-        analysis.take_merged(Merged::End(0, whole));
-    } else {
-        allow_many_files()?;
-        merge::merge(&paths, |item| analysis.take_merged(item))?;
-    }
-    Ok(analysis)
 }

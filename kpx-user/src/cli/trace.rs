@@ -104,15 +104,18 @@ impl Tracing {
 }
 
 /// A bare number is seconds.
-pub(super) fn parse_duration(text: &str) -> Result<Duration, String> {
+pub(super) fn parse_time(text: &str) -> Result<Duration, String> {
     let bare = text
         .trim()
         .parse()
         .ok()
         .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    let duration = bare.or_else(|| humantime::parse_duration(text).ok());
-    duration
-        .filter(|duration| !duration.is_zero())
+    (bare.or_else(|| humantime::parse_duration(text).ok()))
+        .ok_or_else(|| "give a time such as 30s, 500ms or 5m".to_owned())
+}
+
+pub(super) fn parse_duration(text: &str) -> Result<Duration, String> {
+    (parse_time(text).ok().filter(|duration| !duration.is_zero()))
         .ok_or_else(|| "give a time above zero, such as 30s, 500ms or 5m".to_owned())
 }
 

@@ -52,6 +52,27 @@ impl Caller {
     }
 }
 
+/// Does some work on files with the caller's rights.
+pub fn as_caller<T: Send>(work: impl FnOnce() -> T + Send) -> Result<T> {
+    let Some(caller) = Caller::find() else {
+        return Ok(work());
+    };
+    let groups: Vec<libc::gid_t> = caller.groups.iter().map(|it| it.as_raw()).collect();
+    let (uid, gid) = (caller.uid.as_raw(), caller.gid.as_raw());
+    let on_own_thread = move || {
+        // SAFETY: `groups` outlives the call. Unlike libc's wrappers, these change this thread alone.
+        let failed = unsafe {
+            libc::syscall(libc::SYS_setgroups, groups.len(), groups.as_ptr()) != 0
+                || libc::syscall(libc::SYS_setresgid, gid, gid, gid) != 0
+                || libc::syscall(libc::SYS_setresuid, uid, uid, uid) != 0
+        };
+        ensure!(!failed, "cannot act as user {uid}; run this without sudo");
+        Ok(work())
+    };
+    std::thread::scope(|scope| scope.spawn(on_own_thread).join())
+        .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
 /// Whether this is `/dev/stdout`, `/dev/null` or the like, which is written to and never replaced.
 fn is_stream(path: &Path) -> bool {
     let folders = ["/dev", "/dev/fd", "/proc/self/fd"].map(Path::new);

@@ -1,14 +1,61 @@
 //! Tables and paragraphs.
 
-use comfy_table::{CellAlignment, Table, presets};
+use std::cell::Cell;
+
+use comfy_table::{CellAlignment, ColumnConstraint, ContentArrangement, Table, presets};
 
 use crate::analysis::report::{Method, Report};
 use crate::wording::percent;
 pub use crate::wording::{brief, count, place, seconds};
 
-const WIDTH: usize = 100;
+/// Longer lines of prose are hard to read.
+const WIDEST_PROSE: usize = 100;
+const COLUMN_GAP: usize = 2;
+/// With less room for each name, a table's rows become paragraphs.
+const NARROWEST_NAME: usize = 10;
 
-/// The first `left_columns` are aligned left, and the others right.
+/// What the text is shown on.
+#[derive(Clone, Copy, Default)]
+pub struct Screen {
+    pub width: Option<u16>,
+    pub is_styled: bool,
+}
+
+thread_local! {
+    static SCREEN: Cell<Screen> = Cell::default();
+}
+
+impl Screen {
+    /// Has `write` lay its text out for this screen.
+    pub fn fit(self, write: impl FnOnce() -> String) -> String {
+        let earlier = SCREEN.replace(self);
+        let (text, mut fitted) = (write(), String::new());
+        for row in text.lines() {
+            if textwrap::core::display_width(row) <= width() {
+                line(&mut fitted, row);
+            } else {
+                let (lead, rest) = row.split_at(row.len() - row.trim_start().len());
+                paragraph(&mut fitted, lead, rest);
+            }
+        }
+        SCREEN.set(earlier);
+        fitted
+    }
+}
+
+pub fn width() -> usize {
+    SCREEN.get().width.map_or(usize::MAX, usize::from)
+}
+
+pub fn strong(text: &str) -> String {
+    if SCREEN.get().is_styled {
+        format!("\x1b[1m{text}\x1b[0m")
+    } else {
+        text.to_owned()
+    }
+}
+
+/// The first `left_columns` are aligned left, and wrap on a narrow screen. The others are aligned right.
 pub fn table(
     out: &mut String,
     headers: &[&str],
@@ -20,10 +67,33 @@ pub fn table(
         .load_style(presets::NOTHING)
         .set_header(headers)
         .add_rows(rows);
+    let least = |(index, widest): (usize, u16)| {
+        let most = if index < left_columns {
+            NARROWEST_NAME
+        } else {
+            usize::MAX
+        };
+        usize::from(widest).min(most) + if index == 0 { 0 } else { COLUMN_GAP }
+    };
+    let widths = table.column_max_content_widths().into_iter();
+    if widths.enumerate().map(least).sum::<usize>() > width() {
+        for row in table.row_iter() {
+            let cells = headers.iter().zip(row.cell_iter());
+            let cells = cells.map(|(header, cell)| format!("{header} {}", cell.content()));
+            paragraph(out, "- ", &Vec::from_iter(cells).join(", "));
+        }
+        return;
+    }
+    if let Some(width) = SCREEN.get().width {
+        table
+            .set_width(width)
+            .set_content_arrangement(ContentArrangement::Dynamic);
+    }
     for (index, column) in table.column_iter_mut().enumerate() {
-        column.set_padding((if index == 0 { 0 } else { 2 }, 0));
+        column.set_padding((if index == 0 { 0 } else { COLUMN_GAP as u16 }, 0));
         if index >= left_columns {
             column.set_cell_alignment(CellAlignment::Right);
+            column.set_constraint(ColumnConstraint::ContentWidth);
         }
     }
     line(out, table.trim_fmt());
@@ -41,7 +111,7 @@ pub fn paragraph(out: &mut String, lead: &str, text: &str) {
         out,
         textwrap::fill(
             text,
-            textwrap::Options::new(WIDTH)
+            textwrap::Options::new(width().min(WIDEST_PROSE))
                 .initial_indent(lead)
                 .subsequent_indent(&indent)
                 .word_splitter(textwrap::WordSplitter::NoHyphenation),

@@ -1,6 +1,7 @@
 //! Results as text and JSON. No metric is computed here.
 
 mod calls;
+pub mod export;
 pub mod format;
 mod hosts;
 mod kernel;

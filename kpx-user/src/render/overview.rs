@@ -2,18 +2,20 @@
 
 use std::collections::BTreeMap;
 
-use super::format::{line, paragraph};
+use super::format::{line, paragraph, strong, width};
 use crate::analysis::report::{End, FindingKind, Method, Rank, Report, Times};
 use crate::wording::{capitalised, count, percent, plain, ranks_text, seconds};
 
-const BAR_CELLS: f64 = 30.0;
+const BAR_CELLS: usize = 30;
+/// What a part's line needs beside its bar.
+const BESIDE_BAR: usize = 58;
 const EIGHTHS: [&str; 8] = ["", "▏", "▎", "▍", "▌", "▋", "▊", "▉"];
 /// A part below this share in every rank gets no line.
 const LEAST_SHOWN: f64 = 0.005;
 
-type PartOf = fn(&Times) -> f64;
+pub type PartOf = fn(&Times) -> f64;
 
-const PARTS: [(&str, PartOf); 8] = [
+pub const PARTS: [(&str, PartOf); 8] = [
     ("compute", |times| times.compute),
     ("MPI", |times| times.mpi),
     ("OpenMP", |times| times.openmp),
@@ -52,8 +54,8 @@ pub fn write(out: &mut String, report: &Report) {
     line(
         out,
         format!(
-            "\nParallel efficiency  {}   load balance {balance} × communication {communication}{basis}",
-            percent(parallel)
+            "\n{}   load balance {balance} × communication {communication}{basis}",
+            strong(&format!("Parallel efficiency  {}", percent(parallel)))
         ),
     );
     let has_mpi = report.ranks.iter().any(|rank| rank.mpi.is_some());
@@ -75,29 +77,14 @@ pub fn write(out: &mut String, report: &Report) {
     }
     line(out, "");
     for (number, finding) in (1..).zip(&report.findings) {
-        let title = match finding.kind {
-            FindingKind::LoadImbalance => "Load imbalance",
-            FindingKind::CpuContention => "Contention for CPUs",
-            FindingKind::Communication => "Communication",
-            FindingKind::ThreadImbalance => "Imbalance among threads",
-            FindingKind::SerialSection => "Serial code",
-            FindingKind::OpenmpOverhead => "OpenMP's overhead",
-            FindingKind::LockContention => "Contention for a lock",
-            FindingKind::CpuThrottling => "The CPU quota",
-            FindingKind::SlowHost => "A slow host",
-            FindingKind::Migration => "Migration",
-            FindingKind::TcpWithinHost => "TCP within a host",
-            FindingKind::Serialization => "Serialization",
-            FindingKind::SmallMessages => "Sending many small messages",
-            FindingKind::Polling => "Polling",
-        };
         line(
             out,
-            format!(
-                "{number}. {title} costs {} ({}).",
+            strong(&format!(
+                "{number}. {} costs {} ({}).",
+                title(finding.kind),
                 seconds(finding.cost_s),
                 percent(finding.cost_s / report.elapsed_s)
-            ),
+            )),
         );
         paragraph(out, "   ", &finding.message);
         paragraph(out, "   ", &finding.advice);
@@ -105,10 +92,32 @@ pub fn write(out: &mut String, report: &Report) {
     if report.findings.is_empty() {
         line(out, "No finding: no single cause costs much.");
     }
-    write_ends(out, &report.ranks);
+    let ends = ends(&report.ranks);
+    if !ends.is_empty() {
+        line(out, format!("\n{}", ends.join("\n")));
+    }
 }
 
-fn headline(report: &Report) -> String {
+pub fn title(kind: FindingKind) -> &'static str {
+    match kind {
+        FindingKind::LoadImbalance => "Load imbalance",
+        FindingKind::CpuContention => "Contention for CPUs",
+        FindingKind::Communication => "Communication",
+        FindingKind::ThreadImbalance => "Imbalance among threads",
+        FindingKind::SerialSection => "Serial code",
+        FindingKind::OpenmpOverhead => "OpenMP's overhead",
+        FindingKind::LockContention => "Contention for a lock",
+        FindingKind::CpuThrottling => "The CPU quota",
+        FindingKind::SlowHost => "A slow host",
+        FindingKind::Migration => "Migration",
+        FindingKind::TcpWithinHost => "TCP within a host",
+        FindingKind::Serialization => "Serialization",
+        FindingKind::SmallMessages => "Sending many small messages",
+        FindingKind::Polling => "Polling",
+    }
+}
+
+pub fn headline(report: &Report) -> String {
     let hosts: Vec<_> = report
         .hosts
         .iter()
@@ -150,9 +159,12 @@ fn write_part(out: &mut String, report: &Report, name: &str, part: PartOf) {
         return;
     }
     let mean = report.ranks.iter().map(share).sum::<f64>() / report.ranks.len() as f64;
-    let eighths = (mean.clamp(0.0, 1.0) * BAR_CELLS * 8.0).round() as usize;
+    let cells = width()
+        .saturating_sub(BESIDE_BAR)
+        .clamp(BAR_CELLS / 3, BAR_CELLS);
+    let eighths = (mean.clamp(0.0, 1.0) * cells as f64 * 8.0).round() as usize;
     let bar = "█".repeat(eighths / 8) + EIGHTHS[eighths % 8];
-    let mut text = format!("{name:<10}{:>5}  {bar:<31}", percent(mean));
+    let mut text = format!("{name:<10}{:>5}  {bar:<cells$} ", percent(mean));
     if share(most) - share(least) >= 2.0 * LEAST_SHOWN {
         text += &format!(
             "from {} (rank {}) to {} (rank {})",
@@ -166,7 +178,7 @@ fn write_part(out: &mut String, report: &Report, name: &str, part: PartOf) {
 }
 
 /// The ranks that ended otherwise than well.
-fn write_ends(out: &mut String, ranks: &[Rank]) {
+pub fn ends(ranks: &[Rank]) -> Vec<String> {
     let mut groups = BTreeMap::<&End, Vec<u32>>::new();
     for rank in ranks.iter().filter(|rank| {
         rank.end.signal.is_some()
@@ -175,10 +187,7 @@ fn write_ends(out: &mut String, ranks: &[Rank]) {
     }) {
         groups.entry(&rank.end).or_default().push(rank.rank);
     }
-    if !groups.is_empty() {
-        line(out, "");
-    }
-    for (end, numbers) in groups {
+    let sentence = |(end, numbers): (&End, Vec<u32>)| {
         let how = match (end.signal, end.status) {
             (Some(signal), _) => format!(
                 "died of {}",
@@ -193,16 +202,21 @@ fn write_ends(out: &mut String, ranks: &[Rank]) {
             .as_ref()
             .map(|call| format!(" in {}", plain(call)))
             .unwrap_or_default();
-        line(
-            out,
-            format!("{} {how}{inside}.", capitalised(&ranks_text(&numbers))),
-        );
-    }
+        format!("{} {how}{inside}.", capitalised(&ranks_text(&numbers)))
+    };
+    groups.into_iter().map(sentence).collect()
 }
 
 /// What the reader needs in order to trust the figures.
 pub fn write_notes(out: &mut String, report: &Report) {
     line(out, "\nAbout this trace");
+    for note in notes(report) {
+        paragraph(out, "- ", &note);
+    }
+}
+
+pub fn notes(report: &Report) -> Vec<String> {
+    let mut notes = Vec::new();
     let overhead = &report.overhead;
     let budget = overhead.budget.map_or_else(
         || "no budget (--exact)".to_owned(),
@@ -218,10 +232,7 @@ pub fn write_notes(out: &mut String, report: &Report) {
         .map(|(name, share)| format!("{name} {:.2}%", 100.0 * share))
         .join(", ");
     let (cost, startup) = (percent(overhead.estimated), seconds(overhead.startup_s));
-    paragraph(
-        out,
-        "- ",
-        &format!(
+    notes.push(format!(
             "Tracing cost an estimated {cost} with {budget}: {parts}. Start-up took {startup} of CPU time."
         ),
     );
@@ -231,10 +242,7 @@ pub fn write_notes(out: &mut String, report: &Report) {
             .iter()
             .map(|shed| format!("{} {}", plain(&shed.call), percent(shed.share)))
             .collect();
-        paragraph(
-            out,
-            "- ",
-            &format!(
+        notes.push(format!(
                 "To hold the budget, these were probed for only a part of the time: {}. --exact probes every call.",
                 calls.join(", ")
             ),
@@ -242,25 +250,17 @@ pub fn write_notes(out: &mut String, report: &Report) {
     }
     if report.hosts.len() > 1 && report.clock_error_s > 0.0 {
         let error = seconds(report.clock_error_s);
-        paragraph(
-            out,
-            "- ",
-            &format!(
-                "The hosts' clocks agree within {error}, so no shorter wait is blamed on any rank."
-            ),
-        );
+        notes.push(format!(
+            "The hosts' clocks agree within {error}, so no shorter wait is blamed on any rank."
+        ));
     }
     let samples = &report.samples;
-    paragraph(
-        out,
-        "- ",
-        &format!(
-            "{} samples, one for each {} on a CPU; {} stacks were cut short.",
-            count(samples.count),
-            seconds(samples.period_s),
-            count(samples.cut_short)
-        ),
-    );
+    notes.push(format!(
+        "{} samples, one for each {} on a CPU; {} stacks were cut short.",
+        count(samples.count),
+        seconds(samples.period_s),
+        count(samples.cut_short)
+    ));
     if let Some((rank, reason)) = report
         .ranks
         .iter()
@@ -271,20 +271,16 @@ pub fn write_notes(out: &mut String, report: &Report) {
         } else {
             "Some calls"
         };
-        paragraph(
-            out,
-            "- ",
-            &format!(
-                "{calls} were timed without return probes, which is safer but dearer: {}.",
-                plain(reason)
-            ),
-        );
+        notes.push(format!(
+            "{calls} were timed without return probes, which is safer but dearer: {}.",
+            plain(reason)
+        ));
     }
     for warning in &report.warnings {
-        paragraph(
-            out,
-            "- ",
-            &format!("Warning: {}.", plain(warning).trim_end_matches('.')),
-        );
+        notes.push(format!(
+            "Warning: {}.",
+            plain(warning).trim_end_matches('.')
+        ));
     }
+    notes
 }

@@ -11,7 +11,7 @@ use crate::analysis::catalog::{Catalog, Site};
 use crate::recording::{Counter, OpenMpState};
 
 /// Stands for code outside any ELF file, such as a JIT compiler's.
-const GENERATED_CODE: &str = "[generated code]";
+pub const GENERATED_CODE: &str = "[generated code]";
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Row {
@@ -204,7 +204,7 @@ fn name(site: &Site) -> String {
         .to_owned()
 }
 
-fn state_name(state: OpenMpState) -> &'static str {
+pub fn state_name(state: OpenMpState) -> &'static str {
     match state {
         OpenMpState::Outside | OpenMpState::Idle => "OpenMP (idle)",
         OpenMpState::ForkJoin => "OpenMP (fork and join)",

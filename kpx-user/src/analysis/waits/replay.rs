@@ -5,7 +5,6 @@
 
 mod blame;
 mod critical_path;
-#[expect(dead_code, reason = "the views that read it come next")]
 pub mod journal;
 mod site;
 mod step;

@@ -1,0 +1,175 @@
+//! The recordings that a command names, and the passes over them.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+
+use super::progress::Progress;
+use crate::analysis::Analysis;
+use crate::analysis::events::{Event, Events, Outline};
+use crate::analysis::waits::journal::Journal;
+use crate::collect::session::allow_many_files;
+use crate::recording::merge::{self, Merged};
+use crate::recording::{self, Content};
+use crate::wording::seconds;
+
+/// The extensions of a host's recording, and of the note on why it failed.
+pub const RECORDING: &str = "kpx";
+pub const FAILURE: &str = "failed";
+
+/// The part of the report's window whose single calls are wanted.
+#[derive(clap::Args)]
+pub struct Excerpt {
+    /// Leave out the single calls before this time, such as 10s
+    #[arg(long, value_name = "TIME", value_parser = super::trace::parse_time)]
+    from: Option<Duration>,
+    /// Leave out the single calls after this time
+    #[arg(long, value_name = "TIME", value_parser = super::trace::parse_time)]
+    to: Option<Duration>,
+}
+
+impl Excerpt {
+    pub fn is_whole(&self) -> bool {
+        self.from.is_none() && self.to.is_none()
+    }
+}
+
+/// The files of one run.
+pub struct Recordings {
+    paths: Vec<PathBuf>,
+    /// Hosts that failed, and why.
+    lost_hosts: Vec<(String, String)>,
+}
+
+pub fn files_in(folder: &Path, extension: &str) -> Vec<PathBuf> {
+    let entries = folder.read_dir().into_iter().flatten().flatten();
+    let mut paths: Vec<_> = entries
+        .map(|it| it.path())
+        .filter(|it| it.extension().is_some_and(|it| it == extension))
+        .collect();
+    paths.sort();
+    paths
+}
+
+impl Recordings {
+    pub fn find(arguments: &[PathBuf]) -> Result<Self> {
+        let (mut paths, mut lost_hosts) = (Vec::new(), Vec::new());
+        for argument in arguments {
+            if !argument.is_dir() {
+                paths.push(argument.clone());
+                continue;
+            }
+            let mut recordings = files_in(argument, RECORDING);
+            for path in files_in(argument, FAILURE) {
+                let note: serde_json::Value =
+                    serde_json::from_reader(merge::open(&path)?).unwrap_or_default();
+                let text = |key| note[key].as_str().unwrap_or("unknown").to_owned();
+                lost_hosts.push((text("host"), text("reason")));
+                // A host can fail within its first record.
+                let stub = path.with_extension(RECORDING);
+                if merge::open(&stub)
+                    .and_then(recording::Reader::open)
+                    .is_err()
+                {
+                    recordings.retain(|it| *it != stub);
+                }
+            }
+            ensure!(
+                !recordings.is_empty(),
+                "{} holds no recording; name a .kpx file",
+                argument.display()
+            );
+            paths.extend(recordings);
+        }
+        Ok(Self { paths, lost_hosts })
+    }
+
+    /// Not even `--force` replaces a recording with what was made of it.
+    pub fn check_not_among(&self, output: &Path) -> Result<()> {
+        let identity = |path: &Path| path.metadata().ok().map(|it| (it.dev(), it.ino()));
+        let is_input = identity(output)
+            .is_some_and(|own| self.paths.iter().any(|it| identity(it) == Some(own)));
+        let shown = output.display();
+        ensure!(!is_input, "{shown} is the recording; name another output");
+        Ok(())
+    }
+
+    pub fn analyse(&self) -> Result<Analysis> {
+        self.analyse_into(Analysis::default())
+    }
+
+    pub fn analyse_into(&self, mut analysis: Analysis) -> Result<Analysis> {
+        for (host, reason) in &self.lost_hosts {
+            analysis.lose_host(host.clone(), reason.clone());
+        }
+        let is_alone = self.paths.len() == 1;
+        self.read("Analysing", |item| match item {
+            Merged::Of(_, record) if is_alone => analysis.take(record),
+            item => analysis.take_merged(item),
+        })?;
+        Ok(analysis)
+    }
+
+    /// The first of the two passes that single events take.
+    pub fn analyse_events(&self, excerpt: &Excerpt, most: usize) -> Result<(Analysis, Journal)> {
+        for path in &self.paths {
+            ensure!(
+                path.metadata().ok().is_none_or(|it| it.is_file()),
+                "{} cannot be read twice; save it to a file first",
+                path.display()
+            );
+        }
+        let mut span_ns = 0..u64::MAX;
+        if !excerpt.is_whole() {
+            let window = self.analyse()?.window_ns();
+            let at_ns = |time: Duration| {
+                (window.start).saturating_add(time.as_nanos().try_into().unwrap_or(u64::MAX))
+            };
+            span_ns = excerpt.from.map_or(0, at_ns)..excerpt.to.map_or(u64::MAX, at_ns);
+            ensure!(
+                span_ns.start < span_ns.end.min(window.end),
+                "--from has to come before --to, and before the run's end at {}",
+                seconds((window.end - window.start) as f64 / 1e9)
+            );
+        }
+        let mut analysis = Analysis::default();
+        analysis.keep_events(span_ns, most);
+        let mut analysis = self.analyse_into(analysis)?;
+        let journal = analysis.take_journal();
+        Ok((analysis, journal))
+    }
+
+    /// The second pass.
+    pub fn read_events(
+        &self,
+        outline: &Outline,
+        mut events: Events,
+        mut put: impl FnMut(Event),
+    ) -> Result<()> {
+        self.read("Reading the calls", |item| {
+            if let Merged::Of(_, record) = item {
+                events.take(record, outline, &mut put);
+            }
+        })
+    }
+
+    fn read(&self, doing: &'static str, mut take: impl FnMut(Merged)) -> Result<()> {
+        let mut progress = Progress::new(doing);
+        let mut take = |item: Merged| {
+            if let Merged::Of(_, record) | Merged::Common(record) = &item {
+                progress.note(record);
+            }
+            take(item);
+        };
+        let [only] = self.paths.as_slice() else {
+            allow_many_files()?;
+            return merge::merge(&self.paths, take);
+        };
+        let whole = recording::read(merge::open(only)?, |it: Content| take(Merged::Of(0, it)))
+            .map_err(merge::unreadable(only))?;
+        take(Merged::End(0, whole));
+        Ok(())
+    }
+}

@@ -1,0 +1,16 @@
+//! A run in the formats of other tools.
+
+pub mod csv;
+pub mod folded;
+pub mod otf2;
+pub mod perfetto;
+
+use anyhow::Result;
+
+use crate::analysis::events::Event;
+
+/// A format that has each single event.
+pub trait EventWriter {
+    fn write(&mut self, event: Event) -> Result<()>;
+    fn finish(self) -> Result<()>;
+}

@@ -1,0 +1,242 @@
+//! An OTF2 archive: calls as regions, and matched messages between world ranks.
+
+mod library;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::CString;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::ptr::null_mut;
+
+use anyhow::{Result, ensure};
+
+pub use self::library::Library;
+use self::library::{ALWAYS_FLUSH, Handle};
+use super::EventWriter;
+use crate::analysis::events::{Event, Outline};
+use crate::runtimes::calls::{CallId, Operation, Pattern};
+use crate::wording::plain;
+
+/// The archive's name in its folder.
+pub const NAME: &str = "traces";
+
+const MODE_WRITE: u8 = 0;
+const SUBSTRATE_POSIX: u8 = 1;
+const COMPRESSION_NONE: u8 = 1;
+/// The least allowed, as each thread has one in memory.
+const EVENT_CHUNK_BYTES: u64 = 256 << 10;
+/// A definition has to fit in a chunk, and that of the world has every rank.
+const DEFINITION_BYTES_PER_RANK: u64 = 10;
+const PARADIGM_MPI: u8 = 4;
+const KIND_PROCESS: u8 = 1;
+const KIND_CPU_THREAD: u8 = 1;
+const GROUP_OF_LOCATIONS: u8 = 4;
+const GROUP_OF_RANKS: u8 = 5;
+const UNDEFINED: u32 = u32::MAX;
+const WORLD: u32 = 0;
+
+/// Calls a function of the library on the writer's archive, or on a writer of that archive.
+macro_rules! call {
+    ($self:ident.$function:ident($($argument:expr),*)) => {
+        // SAFETY: handles come from the open archive and were checked for null, the pointers
+        // outlive the call, and one thread makes all calls.
+        $self.library.check(unsafe { ($self.library.$function)($($argument),*) })?
+    };
+}
+
+pub struct Writer<'a> {
+    library: &'a Library,
+    outline: &'a Outline<'a>,
+    archive: Handle,
+    /// By track: its writer, and the number of its events.
+    locations: Vec<(Handle, u64)>,
+    /// By call: its region.
+    regions: BTreeMap<u32, u32>,
+    last_ns: u64,
+    strings: u32,
+}
+
+fn valid(handle: Handle) -> Result<Handle> {
+    ensure!(!handle.is_null(), "OTF2 cannot make its files");
+    Ok(handle)
+}
+
+impl<'a> Writer<'a> {
+    pub fn new(library: &'a Library, outline: &'a Outline<'a>, folder: &Path) -> Result<Self> {
+        let (folder, name) = (
+            CString::new(folder.as_os_str().as_bytes())?,
+            CString::new(NAME)?,
+        );
+        let definition_bytes =
+            EVENT_CHUNK_BYTES + DEFINITION_BYTES_PER_RANK * outline.tracks.len() as u64;
+        // SAFETY: both strings outlive the call, which copies them.
+        let archive = valid(unsafe {
+            (library.open)(
+                folder.as_ptr(),
+                name.as_ptr(),
+                MODE_WRITE,
+                EVENT_CHUNK_BYTES,
+                definition_bytes,
+                SUBSTRATE_POSIX,
+                COMPRESSION_NONE,
+            )
+        })?;
+        let mut writer = Self {
+            library,
+            outline,
+            archive,
+            locations: Vec::new(),
+            regions: BTreeMap::new(),
+            last_ns: outline.start_ns,
+            strings: 0,
+        };
+        call!(writer.set_flush(archive, &ALWAYS_FLUSH, null_mut()));
+        call!(writer.set_serial(archive));
+        call!(writer.set_creator(archive, c"kpx-trace".as_ptr()));
+        call!(writer.open_events(archive));
+        for location in 0..outline.tracks.len() as u64 {
+            // SAFETY: the archive is open.
+            let handle = valid(unsafe { (library.event_writer)(archive, location) })?;
+            writer.locations.push((handle, 0));
+        }
+        Ok(writer)
+    }
+
+    fn string(&mut self, global: Handle, text: &str) -> Result<u32> {
+        let (text, id) = (CString::new(plain(text))?, self.strings);
+        call!(self.string(global, id, text.as_ptr()));
+        self.strings += 1;
+        Ok(id)
+    }
+
+    fn define_regions(&mut self, global: Handle) -> Result<()> {
+        let nothing = self.string(global, "")?;
+        let by_region: BTreeMap<u32, u32> = self.regions.iter().map(|(&a, &b)| (b, a)).collect();
+        for (id, call) in by_region {
+            let text = self.outline.catalog.call_name(call);
+            let (name, role) = (self.string(global, text)?, role(text));
+            call!(self.region(
+                global,
+                id,
+                name,
+                name,
+                nothing,
+                role,
+                PARADIGM_MPI,
+                0,
+                nothing,
+                0,
+                0
+            ));
+        }
+        Ok(())
+    }
+
+    fn define_system(&mut self, global: Handle) -> Result<()> {
+        let tracks = &self.outline.tracks;
+        let (machine, node) = (
+            self.string(global, "machine")?,
+            self.string(global, "node")?,
+        );
+        call!(self.node(global, 0, machine, machine, UNDEFINED));
+        let hosts: BTreeSet<&str> = tracks.iter().map(|it| it.host.as_str()).collect();
+        let hosts: BTreeMap<&str, u32> = hosts.into_iter().zip(1..).collect();
+        for (host, &id) in &hosts {
+            let name = self.string(global, host)?;
+            call!(self.node(global, id, name, node, 0));
+        }
+        let mut main_threads = Vec::new();
+        for (location, track) in (0..).zip(tracks) {
+            let (process, host) = (track.place as u32, hosts[track.host.as_str()]);
+            if track.is_main {
+                let name = self.string(global, &format!("MPI Rank {}", track.rank))?;
+                call!(self.process(global, process, name, KIND_PROCESS, host, UNDEFINED));
+                main_threads.push(location);
+            }
+            let name = self.string(global, &format!("{} {}", track.name, track.tid))?;
+            let events = self.locations[location as usize].1;
+            call!(self.location(global, location, name, KIND_CPU_THREAD, events, process));
+        }
+        let (name, size) = (
+            self.string(global, "MPI_COMM_WORLD")?,
+            main_threads.len() as u32,
+        );
+        let ranks: Vec<u64> = (0..size.into()).collect();
+        for (id, kind, members) in [
+            (0, GROUP_OF_LOCATIONS, main_threads.as_ptr()),
+            (1, GROUP_OF_RANKS, ranks.as_ptr()),
+        ] {
+            call!(self.group(global, id, name, kind, PARADIGM_MPI, 0, size, members));
+        }
+        call!(self.communicator(global, WORLD, name, 1, UNDEFINED, 0));
+        Ok(())
+    }
+}
+
+impl EventWriter for Writer<'_> {
+    fn write(&mut self, event: Event) -> Result<()> {
+        let Event::Call(call) = event else {
+            return Ok(());
+        };
+        let new = self.regions.len() as u32;
+        let region = *self.regions.entry(call.row.call).or_insert(new);
+        let (handle, events) = &mut self.locations[call.track as usize];
+        *events += (2 + call.sent.len() + call.received.len()) as u64;
+        let (handle, from_ns, to_ns) = (*handle, call.row.start_ns, call.row.end_ns);
+        let envelope = |id: u32, is_sent: bool| {
+            let it = self.outline.messages[id as usize];
+            let peer = &self.outline.tracks[if is_sent { it.receiver } else { it.sender } as usize];
+            (peer.place as u32, it.tag as u32, it.bytes.max(0) as u64)
+        };
+        call!(self.enter(handle, null_mut(), from_ns, region));
+        for (peer, tag, bytes) in call.sent.iter().map(|&id| envelope(id, true)) {
+            call!(self.send(handle, null_mut(), from_ns, peer, WORLD, tag, bytes));
+        }
+        for (peer, tag, bytes) in call.received.iter().map(|&id| envelope(id, false)) {
+            call!(self.receive(handle, null_mut(), to_ns, peer, WORLD, tag, bytes));
+        }
+        call!(self.leave(handle, null_mut(), to_ns, region));
+        self.last_ns = self.last_ns.max(to_ns);
+        Ok(())
+    }
+
+    fn finish(mut self) -> Result<()> {
+        let archive = self.archive;
+        for &(handle, _) in &self.locations {
+            call!(self.close_event_writer(archive, handle));
+        }
+        call!(self.close_events(archive));
+        // Readers expect each location's file of definitions, though it is empty.
+        call!(self.open_locals(archive));
+        for location in 0..self.locations.len() as u64 {
+            // SAFETY: the archive is open.
+            let local = valid(unsafe { (self.library.local_writer)(archive, location) })?;
+            call!(self.close_local_writer(archive, local));
+        }
+        call!(self.close_locals(archive));
+        // SAFETY: the archive is open.
+        let global = valid(unsafe { (self.library.global_writer)(archive) })?;
+        let (start_ns, unix_ns) = (self.outline.start_ns, self.outline.start_unix_ns);
+        let length_ns = self.last_ns - start_ns + 1;
+        call!(self.clock(global, 1_000_000_000, start_ns, length_ns, unix_ns));
+        self.define_regions(global)?;
+        self.define_system(global)?;
+        call!(self.close(archive));
+        Ok(())
+    }
+}
+
+/// `OTF2_RegionRole`.
+fn role(call: &str) -> u8 {
+    use Operation::{Collective, Complete, File, Message, OneSided, Probe, Start};
+    match CallId::of_symbol(call).map(|id| id.call().operation) {
+        Some(Collective(Pattern::Barrier)) => 15,
+        Some(Collective(Pattern::Broadcast | Pattern::Scatter)) => 23,
+        Some(Collective(Pattern::Reduce | Pattern::Gather)) => 24,
+        Some(Collective(_)) => 25,
+        Some(File) => 27,
+        Some(Message | Probe | Start | Complete) => 28,
+        Some(OneSided) => 29,
+        _ => 1,
+    }
+}
