@@ -61,7 +61,6 @@ struct Pending {
 /// What the first pass found.
 pub struct Outline<'a> {
     pub catalog: &'a Catalog,
-    #[expect(dead_code, reason = "the page comes next")]
     pub window_ns: Range<u64>,
     /// The recording's start: on its own clock, and since the Unix epoch.
     pub start_ns: u64,

@@ -1,5 +1,6 @@
 //! Records in, results out. Nothing here does I/O or needs root.
 
+pub mod annotations;
 mod calls;
 pub mod catalog;
 pub mod deadlock;
@@ -21,6 +22,7 @@ pub mod scheduler;
 mod shed;
 mod summary;
 mod time;
+pub mod timeline;
 pub mod waits;
 
 pub use fold::Analysis;

@@ -114,6 +114,21 @@ pub struct Count {
 }
 
 pub fn profile(catalog: &Catalog, ranks: &[RankSamples], counted: &[Counted]) -> Profile {
+    let mut index = timed_rows(catalog, ranks);
+    let counts = counts(&mut index, counted);
+    Profile {
+        functions: costliest(index.functions.rows, |it| it.time, usize::MAX),
+        loops: costliest(index.loops.rows, |it| it.time, MAX_ROWS),
+        lines: costliest(index.lines.rows, |it| it.time, MAX_ROWS),
+        counts,
+    }
+}
+
+pub fn all_lines(catalog: &Catalog, ranks: &[RankSamples]) -> Vec<Line> {
+    timed_rows(catalog, ranks).lines.rows
+}
+
+fn timed_rows<'a>(catalog: &'a Catalog, ranks: &[RankSamples]) -> Index<'a> {
     // Sorted, so that the rows and their sums do not depend on the order of a hash map.
     let mut stacks = BTreeMap::<u32, Vec<(u32, f64)>>::new();
     for samples in ranks {
@@ -142,13 +157,7 @@ pub fn profile(catalog: &Catalog, ranks: &[RankSamples], counted: &[Counted]) ->
     for (row, tally) in tallies {
         *index.time_mut(row) = tally.time(ranks.len());
     }
-    let counts = counts(&mut index, counted);
-    Profile {
-        functions: costliest(index.functions.rows, |it| it.time, usize::MAX),
-        loops: costliest(index.loops.rows, |it| it.time, MAX_ROWS),
-        lines: costliest(index.lines.rows, |it| it.time, MAX_ROWS),
-        counts,
-    }
+    index
 }
 
 #[derive(Default)]

@@ -7,6 +7,7 @@ mod output;
 mod progress;
 mod recordings;
 mod report;
+mod sources;
 mod stuck;
 mod trace;
 

@@ -2,12 +2,22 @@
 
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::Result;
 
-use super::output::{self, Format};
-use super::recordings::Recordings;
-use crate::render;
+use super::recordings::{Excerpt, Recordings};
+use super::{output, require, sources};
+use crate::analysis::timeline::{MOST_EVENTS, Timeline};
+use crate::job::caller::{self, Outputs};
+use crate::render::{self, html};
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum Format {
+    Text,
+    Json,
+    Html,
+}
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -15,17 +25,88 @@ pub struct Options {
     #[arg(value_name = "REC", required = true)]
     recordings: Vec<PathBuf>,
     /// The report's format
-    #[arg(long, value_enum, default_value_t)]
+    #[arg(long, value_enum, default_value = "text")]
     format: Format,
+    /// Write the report here, and not to stdout
+    #[arg(short, long, value_name = "FILE", required_if_eq("format", "html"))]
+    output: Option<PathBuf>,
+    /// Overwrite an existing file
+    #[arg(long)]
+    force: bool,
+    #[command(flatten, next_help_heading = "Options for html")]
+    page: PageOptions,
+}
+
+#[derive(clap::Args)]
+struct PageOptions {
+    /// Look for source files here first; repeatable
+    #[arg(long, value_name = "FOLDER")]
+    source_dir: Vec<PathBuf>,
+    /// Put no source text into the page
+    #[arg(long, conflicts_with = "source_dir")]
+    no_source: bool,
+    #[command(flatten)]
+    excerpt: Excerpt,
 }
 
 pub fn run(options: &Options) -> Result<ExitCode> {
-    let report = Recordings::find(&options.recordings)?.analyse()?.report();
-    output::print(
-        &report,
-        options.format,
-        render::text,
-        std::io::stdout().lock(),
-    )?;
+    let page = &options.page;
+    require(
+        options.format == Format::Html
+            || page.excerpt.is_whole() && page.source_dir.is_empty() && !page.no_source,
+        "--from, --to, --source-dir and --no-source go with --format html",
+    );
+    let (recordings, mut outputs) = (Recordings::find(&options.recordings)?, Outputs::default());
+    let mut file = None;
+    if let Some(path) = &options.output {
+        caller::check_free(path, options.force)?;
+        recordings.check_not_among(path)?;
+        file = Some(outputs.create(path, options.force)?);
+    }
+    let format = match options.format {
+        Format::Json => output::Format::Json,
+        Format::Text | Format::Html => output::Format::Text,
+    };
+    match file {
+        Some(file) if options.format == Format::Html => {
+            output::write(&make_page(&recordings, page)?, file)?;
+        }
+        Some(file) => output::print(&recordings.analyse()?.report(), format, render::text, file)?,
+        None => {
+            let report = recordings.analyse()?.report();
+            output::print(&report, format, render::text, std::io::stdout().lock())?;
+        }
+    }
+    outputs.keep();
     Ok(ExitCode::SUCCESS)
+}
+
+fn make_page(recordings: &Recordings, options: &PageOptions) -> Result<String> {
+    for folder in &options.source_dir {
+        let shown = folder.display();
+        anyhow::ensure!(
+            folder.is_dir(),
+            "{shown} is not a folder; check --source-dir"
+        );
+    }
+    let (analysis, journal) = recordings.analyse_events(&options.excerpt, MOST_EVENTS)?;
+    let (report, (outline, events)) = (analysis.report(), analysis.events(journal));
+    let mut timeline = Timeline::new(&outline);
+    recordings.read_events(&outline, events, |event| timeline.take(event))?;
+
+    let traced = UNIX_EPOCH + Duration::from_nanos(outline.start_unix_ns);
+    let files = analysis.annotations(&report).into_iter();
+    let files = files.take(html::MOST_SOURCE_FILES).map(|file| {
+        let text =
+            (!options.no_source).then(|| sources::read(&file.path, &options.source_dir, traced));
+        (file, text.flatten())
+    });
+    Ok(html::page(&html::Run {
+        report: &report,
+        traced,
+        outline: &outline,
+        timeline: &timeline,
+        flames: &analysis.flames(),
+        sources: &caller::as_caller(|| Vec::from_iter(files))?,
+    }))
 }

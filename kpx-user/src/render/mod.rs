@@ -4,6 +4,7 @@ mod calls;
 pub mod export;
 pub mod format;
 mod hosts;
+pub mod html;
 mod kernel;
 mod overview;
 mod profile;

@@ -118,6 +118,10 @@ pub fn title(kind: FindingKind) -> &'static str {
 }
 
 pub fn headline(report: &Report) -> String {
+    format!("{} · {}", plain(&report.program), facts(report).join(" · "))
+}
+
+pub fn facts(report: &Report) -> [String; 4] {
     let hosts: Vec<_> = report
         .hosts
         .iter()
@@ -138,11 +142,12 @@ pub fn headline(report: &Report) -> String {
         .find_map(|rank| rank.mpi.as_deref())
         .map_or_else(|| "no MPI".to_owned(), plain);
     let cost = percent(report.overhead.estimated);
-    format!(
-        "{} · {ranks} · {} · {mpi} · tracing cost {cost}",
-        plain(&report.program),
-        seconds(report.elapsed_s)
-    )
+    [
+        ranks,
+        seconds(report.elapsed_s),
+        mpi,
+        format!("tracing cost {cost}"),
+    ]
 }
 
 /// The mean of the ranks' working threads, and the extremes where they differ.

@@ -79,13 +79,8 @@ fn write_split(out: &mut String, report: &Report) {
         );
     }
     paragraph(out, "", &text);
-    let matching = [
-        matched_text(&waits.matching.messages, "sends and receives"),
-        matched_text(&waits.matching.collectives, "collective calls"),
-    ];
-    let matching: Vec<String> = matching.into_iter().flatten().collect();
-    if !matching.is_empty() {
-        paragraph(out, "", &format!("Matched {}.", matching.join(", and ")));
+    if let Some(text) = matching_text(report) {
+        paragraph(out, "", &text);
     }
     let sites = waits.wait_sites.iter().take(MOST_ROWS);
     let rows: Vec<_> = (sites.filter(|it| it.time.waiting_s >= LEAST_SHOWN * all.total_s()))
@@ -107,6 +102,16 @@ fn write_split(out: &mut String, report: &Report) {
             rows,
         );
     }
+}
+
+pub fn matching_text(report: &Report) -> Option<String> {
+    let matching = &report.waits.matching;
+    let parts = [
+        matched_text(&matching.messages, "sends and receives"),
+        matched_text(&matching.collectives, "collective calls"),
+    ];
+    let parts: Vec<String> = parts.into_iter().flatten().collect();
+    (!parts.is_empty()).then(|| format!("Matched {}.", parts.join(", and ")))
 }
 
 fn matched_text(matched: &Matched, what: &str) -> Option<String> {

@@ -1,0 +1,163 @@
+//! The first screen: the verdict, the efficiency tree, where the time went, and the findings.
+
+use maud::{Markup, html};
+
+use super::ranks::{parts, time_bar};
+use super::widgets::{self, Certainty, length};
+use super::{Run, Section, source};
+use crate::analysis::report::{Factors, Finding, FindingKind, Report, Times};
+use crate::render::overview::{ends, facts, title};
+use crate::wording::{percent, plain, seconds};
+
+/// POP calls an efficiency good from the first on, and poor below the second.
+const GOOD: f64 = 0.8;
+const FAIR: f64 = 0.6;
+
+fn grade(efficiency: f64) -> &'static str {
+    match efficiency {
+        GOOD.. => "good",
+        FAIR.. => "fair",
+        _ => "poor",
+    }
+}
+
+pub fn first_screen(run: &Run, sections: &[Section]) -> Markup {
+    let report = run.report;
+    let traced = humantime::format_rfc3339_seconds(run.traced).to_string();
+    html! { header #summary {
+        h1 { (plain(&report.program)) }
+        p.facts {
+            @for fact in facts(report) { span { (fact) } }
+            span { (traced.replace('T', " ").replace('Z', " UTC")) }
+        }
+        (verdict(report))
+        @if !report.complete { p.warning { "This report is partial. " a href="#about" { "See why." } } }
+        @for end in ends(&report.ranks) { p.warning { (end) } }
+        @if report.complete && !report.warnings.is_empty() {
+            p.warning { "There are " a href="#about" { "warnings about this trace" } "." }
+        }
+        div.columns {
+            div {
+                div.card #efficiency { h3 { "Efficiency " (widgets::basis(report, "efficiency")) } (tree(report)) }
+                div.card { h3 { "Where the time went" } (breakdown(report)) }
+            }
+            div.card #findings {
+                h3 { "Findings, the costliest first" }
+                @if report.findings.is_empty() { p { "No single cause costs much." } }
+                ol { @for it in &report.findings { (finding(run, it, sections)) } }
+            }
+        }
+        p.hint {
+            "Figures like " (Certainty::Estimated.show("12%")) " and hatched bars are estimates, and "
+            (Certainty::AtLeast.show(40)) " is a lower bound. The others were measured exactly."
+        }
+    } }
+}
+
+fn verdict(report: &Report) -> Markup {
+    let Some(parallel) = report.efficiency.parallel else {
+        return html! { p.verdict { "The trace holds no time of any rank." } };
+    };
+    let shown = Certainty::of(report, "efficiency").show(percent(parallel));
+    html! { p class={ "verdict " (grade(parallel)) } {
+        "Parallel efficiency is " strong { (shown) } ", which is " (grade(parallel)) ". "
+        @match report.findings.first() {
+            Some(top) => { (title(top.kind)) " costs the most: " strong { (cost(report, top)) } " of the run." },
+            None => "No single cause costs much.",
+        }
+    } }
+}
+
+/// What a cure would save is never a measurement.
+fn cost(report: &Report, finding: &Finding) -> Markup {
+    let share = percent(finding.cost_s / report.elapsed_s);
+    Certainty::Estimated.show(format!("{} ({share})", seconds(finding.cost_s)))
+}
+
+fn tree(report: &Report) -> Markup {
+    let (all, certainty) = (report.efficiency, Certainty::of(report, "efficiency"));
+    let node = |name: &str, meaning: &str, value: Option<f64>, certainty: Certainty| {
+        html! { div.factor {
+            span { (name) small { (meaning) } }
+            span.bar.hatched[certainty != Certainty::Exact] {
+                @if let Some(value) = value { i class=(grade(value)) style={ "flex-basis:" (length(value)) } {} }
+            }
+            b { (certainty.share(value).content) }
+        } }
+    };
+    let has_mpi = report.ranks.iter().any(|rank| rank.mpi.is_some());
+    let replayed = Certainty::of(report, "wait_states");
+    let factors = |balance, communication, is_mpi: bool| {
+        html! { ul {
+            li { (node("Load balance", "how evenly the work is shared", balance, certainty)) }
+            li {
+                (node("Communication", "what even the busiest one loses", communication, certainty))
+                @if is_mpi && all.serialization.is_some() { ul {
+                    li { (node("Serialization", "waiting on any network", all.serialization, replayed)) }
+                    li { (node("Transfer", "moving the data", all.transfer, replayed)) }
+                } }
+            }
+        } }
+    };
+    let layer = |name, meaning, it: Factors| {
+        html! { li {
+            (node(name, meaning, it.parallel, certainty))
+            (factors(it.load_balance, it.communication, false))
+        } }
+    };
+    html! { div.tree {
+        (node("Parallel efficiency", "useful time, of all time", all.parallel, certainty))
+        @match all.mpi.zip(all.openmp).filter(|_| has_mpi) {
+            Some((mpi, openmp)) => ul { (layer("MPI", "between ranks", mpi)) (layer("OpenMP", "within a rank", openmp)) },
+            None => (factors(all.load_balance, all.communication, has_mpi)),
+        }
+    } }
+}
+
+fn breakdown(report: &Report) -> Markup {
+    let mean = Times::mean(&Vec::from_iter(
+        report.ranks.iter().map(|it| it.working_time_s),
+    ));
+    let certainty = Certainty::of(report, "ranks");
+    html! {
+        div.thick { (time_bar(report, &mean)) }
+        p.legend { @for (class, name, share) in parts(report, &mean).filter(|it| it.2 >= 0.001) {
+            @let certainty = if class == "tracing" { Certainty::Estimated } else { certainty };
+            span { i class=(class) {} (name) " " b { (certainty.show(percent(share))) } }
+        } }
+    }
+}
+
+fn finding(run: &Run, finding: &Finding, sections: &[Section]) -> Markup {
+    let evidence = evidence(finding.kind).iter();
+    let evidence = evidence.filter_map(|id| sections.iter().find(|it| it.id == *id));
+    let site = finding.site.as_ref();
+    let line = site.and_then(|it| source::anchor(run, it.file.as_deref(), it.line));
+    html! { li.finding {
+        h4 { (title(finding.kind)) span { (cost(run.report, finding)) } }
+        p { (plain(&finding.message)) }
+        p.advice { (plain(&finding.advice)) }
+        p.evidence {
+            "Evidence: "
+            @if let Some(anchor) = line { a href={ "#" (anchor) } { "Source line" } }
+            @for section in evidence { a href={ "#" (section.id) } { (section.title) } }
+        }
+    } }
+}
+
+/// The sections that bear a finding out.
+fn evidence(kind: FindingKind) -> &'static [&'static str] {
+    use FindingKind as Kind;
+    match kind {
+        Kind::LoadImbalance | Kind::SlowHost => &["ranks", "waits", "timeline"],
+        Kind::Serialization | Kind::Communication => &["waits", "timeline", "calls"],
+        Kind::SmallMessages | Kind::Polling => &["calls", "traffic"],
+        Kind::ThreadImbalance | Kind::SerialSection | Kind::OpenmpOverhead => {
+            &["regions", "ranks", "flames"]
+        }
+        Kind::LockContention => &["locks", "regions", "flames"],
+        Kind::CpuContention | Kind::CpuThrottling | Kind::Migration | Kind::TcpWithinHost => {
+            &["system", "ranks"]
+        }
+    }
+}
