@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::catalog::{Catalog, Site};
 use super::ranks::RankTotals;
-use super::report::{Bucket, CallSite, CallTotals};
+use super::report::{Bucket, CallSite, CallTotals, Rank};
 use super::time::{Estimate, seconds};
 use crate::recording::{self, SiteInterval};
 
@@ -226,6 +226,34 @@ pub fn call_sites<'a>(
         .collect();
     sites.sort_by(|a, b| b.totals.time_s.total_cmp(&a.totals.time_s));
     sites
+}
+
+/// The calls summed over ranks, the dearest first.
+pub fn by_name(ranks: &[Rank]) -> Vec<(&str, CallTotals)> {
+    let mut sums = BTreeMap::<&str, CallTotals>::new();
+    for (name, totals) in ranks.iter().flat_map(|rank| &rank.calls) {
+        (sums.entry(name).and_modify(|sum| *sum = add(sum, totals))).or_insert(*totals);
+    }
+    let mut calls = Vec::from_iter(sums);
+    calls.sort_by(|a, b| b.1.time_s.total_cmp(&a.1.time_s));
+    calls
+}
+
+fn add(a: &CallTotals, b: &CallTotals) -> CallTotals {
+    let both = |a: Option<u64>, b: Option<u64>| Some(a?.saturating_add(b?));
+    CallTotals {
+        count: a.count.saturating_add(b.count),
+        time_s: a.time_s + b.time_s,
+        bytes_sent: both(a.bytes_sent, b.bytes_sent),
+        bytes_received: both(a.bytes_received, b.bytes_received),
+        exact: a.exact && b.exact,
+        time_error_s: a
+            .time_error_s
+            .into_iter()
+            .chain(b.time_error_s)
+            .reduce(f64::hypot),
+        received_at_most: a.received_at_most || b.received_at_most,
+    }
 }
 
 fn buckets<T>(histogram: &Histogram, unit: impl Fn(u64) -> T) -> Vec<Bucket<T>> {

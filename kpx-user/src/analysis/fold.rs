@@ -108,6 +108,8 @@ pub struct HostTotals {
     pub header: Header,
     pub clock: HostClock,
     pub progress: Progress,
+    /// Where the totals start.
+    pub forgotten: Progress,
     /// The first and the last.
     pub cpu_times: Vec<CpuTimes>,
     pub is_torn: bool,
@@ -143,6 +145,8 @@ pub struct Analysis {
     /// Hosts without a recording, and why.
     pub(super) lost_hosts: Vec<(String, String)>,
     pub(super) waits: Waits,
+    /// The totals hold only what came after this.
+    pub(super) forgotten_ns: u64,
 }
 
 impl Analysis {
@@ -186,6 +190,21 @@ impl Analysis {
                 }
                 self.fold(record);
             }
+        }
+    }
+
+    /// Starts the totals again, but keeps what is known of the processes and their code.
+    pub(super) fn forget_totals(&mut self) {
+        self.forgotten_ns = self.progress.time_ns;
+        self.coverage.drain(..self.coverage.len().saturating_sub(1));
+        self.processes.retain(|_, it| it.record.end.is_none());
+        for process in self.processes.values_mut() {
+            process.segments.clear();
+            (process.sites.values_mut()).for_each(|it| *it = SiteTotals::default());
+            process.lost_events = 0;
+        }
+        for host in &mut self.hosts {
+            host.forgotten = host.progress;
         }
     }
 

@@ -1,8 +1,9 @@
 //! Records in, results out. Nothing here does I/O or needs root.
 
 pub mod annotations;
-mod calls;
+pub mod calls;
 pub mod catalog;
+pub mod compare;
 pub mod deadlock;
 mod efficiency;
 pub mod events;
@@ -10,6 +11,7 @@ mod findings;
 pub mod flames;
 mod fold;
 pub mod hosts;
+pub mod live;
 pub mod locks;
 pub mod network;
 mod off_cpu;

@@ -55,7 +55,7 @@ impl HostTotals {
             paid(Part::Scheduler),
         );
         let collector = window.share(threads().fold(
-            seconds(self.progress.blind_collector_ns),
+            seconds(self.progress.blind_collector_ns - self.forgotten.blind_collector_ns),
             |total, thread| total + thread.part(Part::Collector),
         ));
         Overhead {

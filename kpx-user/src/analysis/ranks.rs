@@ -83,6 +83,14 @@ impl<'a> RankTotals<'a> {
         }
     }
 
+    /// Whether the trace covers it from its start to its end.
+    pub fn is_whole(&self) -> bool {
+        let process = self.process;
+        let marks = [Kind::InitReturn, Kind::FinalizeEntry];
+        marks.iter().all(|it| process.marks.contains_key(it))
+            || self.host.header.launched && process.record.end.is_some()
+    }
+
     pub fn working_threads(&self) -> impl Iterator<Item = &ThreadTotals> + Clone {
         self.working
             .iter()
@@ -208,6 +216,7 @@ fn common_window(ranks: &[&ProcessTotals], analysis: &Analysis) -> Window {
         mut from_ns,
         mut to_ns,
     } = window(ranks, analysis);
+    from_ns = from_ns.max(analysis.forgotten_ns);
     if analysis.hosts.len() > 1 {
         let mut by_host = BTreeMap::<usize, Vec<&ProcessTotals>>::new();
         ranks

@@ -21,6 +21,8 @@ pub struct Report {
     pub program: String,
     pub elapsed_s: f64,
     pub complete: bool,
+    /// The window is the whole run, and not the part of it that an attach saw.
+    pub whole_run: bool,
     pub warnings: Vec<String>,
     pub overhead: Overhead,
     /// `None` for a section that was not measured.
@@ -134,7 +136,39 @@ pub struct Times {
     pub tracing: f64,
 }
 
+pub struct TimePart {
+    /// In JSON, and for people.
+    pub key: &'static str,
+    pub name: &'static str,
+    pub of: fn(&Times) -> f64,
+}
+
+macro_rules! part {
+    ($key:ident, $name:literal) => {
+        TimePart {
+            key: stringify!($key),
+            name: $name,
+            of: |times| times.$key,
+        }
+    };
+}
+
 impl Times {
+    pub const PARTS: [TimePart; 8] = [
+        part!(compute, "compute"),
+        part!(mpi, "MPI"),
+        part!(openmp, "OpenMP"),
+        part!(lock, "lock"),
+        part!(io, "I/O"),
+        part!(preempted, "preempted"),
+        part!(sleep, "sleep"),
+        part!(tracing, "tracing"),
+    ];
+
+    pub fn mean_of_ranks(ranks: &[Rank]) -> Self {
+        Self::mean(&Vec::from_iter(ranks.iter().map(|it| it.working_time_s)))
+    }
+
     pub fn useful(&self) -> f64 {
         self.compute + self.io + self.preempted + self.sleep
     }

@@ -86,6 +86,7 @@ impl Analysis {
                 .unwrap_or_default(),
             elapsed_s: window.seconds(),
             complete,
+            whole_run: !totals.is_empty() && totals.iter().all(RankTotals::is_whole),
             warnings: self.all_warnings(&ranks, &overhead),
             hosts: self.host_rows(&totals, &ranks, window),
             clock_error_s: seconds(self.clock_error_ns()),
@@ -112,7 +113,12 @@ impl Analysis {
         report
     }
 
-    fn rank(&self, rank: &RankTotals, calls: &RankCalls, names: &BTreeSet<&str>) -> Rank {
+    pub(super) fn rank(
+        &self,
+        rank: &RankTotals,
+        calls: &RankCalls,
+        names: &BTreeSet<&str>,
+    ) -> Rank {
         let record = &rank.process.record;
         let thread = |&tid: &u32| Thread {
             tid,
@@ -244,7 +250,7 @@ impl Analysis {
         }
     }
 
-    fn basis(
+    pub(super) fn basis(
         &self,
         totals: &[RankTotals],
         ranks: &[Rank],

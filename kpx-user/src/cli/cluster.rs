@@ -62,9 +62,9 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         max_bytes: if options.summary {
             0
         } else {
-            tracing.request().max_bytes
+            tracing.limits.request().max_bytes
         },
-        ..tracing.request()
+        ..tracing.limits.request()
     };
     let run = RandomState::new().hash_one(std::process::id()) | 1;
     let plan = options

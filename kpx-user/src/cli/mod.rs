@@ -1,6 +1,7 @@
 //! The command line: one file a command, which parses and wires.
 
 mod cluster;
+mod compare;
 mod export;
 mod hosts;
 mod output;
@@ -9,6 +10,7 @@ mod recordings;
 mod report;
 mod sources;
 mod stuck;
+mod top;
 mod trace;
 
 use std::io::Write;
@@ -42,6 +44,10 @@ struct Arguments {
 enum Command {
     /// Report on a recording; needs neither root nor the traced program
     Report(report::Options),
+    /// Watch a running job live
+    Top(top::Options),
+    /// Compare runs: before and after or, where the rank counts differ, their scaling
+    Compare(compare::Options),
     /// Write a recording in the format of another tool
     Export(export::Options),
     /// Say where every rank of a job is now, and whom it waits for
@@ -57,6 +63,8 @@ pub fn run() -> Result<ExitCode> {
     match arguments.command {
         None => trace::run(arguments.trace),
         Some(Command::Report(options)) => report::run(&options),
+        Some(Command::Top(options)) => top::run(&options),
+        Some(Command::Compare(options)) => compare::run(&options),
         Some(Command::Export(options)) => export::run(&options),
         Some(Command::Stuck(options)) => stuck::run(&options),
         Some(Command::Cluster(options)) => cluster::run(&options),

@@ -7,6 +7,7 @@ use std::process::ExitCode;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
+use clap::builder::RangedI64ValueParser;
 
 use super::output::{self, Format};
 use super::{complain, say};
@@ -34,7 +35,7 @@ pub struct Options {
         required_unless_present = "words",
         conflicts_with = "words"
     )]
-    #[arg(value_parser = clap::value_parser!(u32).range(1..=i64::from(i32::MAX)))]
+    #[arg(value_parser = pid_parser())]
     pids: Vec<u32>,
     /// Trace just the pids given
     #[arg(long, conflicts_with = "words")]
@@ -64,6 +65,13 @@ pub struct Tracing {
     /// The report's format
     #[arg(long, value_enum, default_value_t)]
     pub format: Format,
+    #[command(flatten)]
+    pub limits: Limits,
+}
+
+/// What is probed, and at what cost.
+#[derive(clap::Args)]
+pub struct Limits {
     /// The most that tracing may slow the job, over any two seconds
     #[arg(long, value_name = "PERCENT", default_value = "2%", value_parser = parse_budget)]
     budget: f64,
@@ -83,7 +91,7 @@ pub struct Tracing {
     without: Vec<Feature>,
 }
 
-impl Tracing {
+impl Limits {
     pub fn request(&self) -> Request {
         Request {
             budget: (!self.exact).then_some(self.budget),
@@ -93,7 +101,9 @@ impl Tracing {
             without: self.without.clone(),
         }
     }
+}
 
+impl Tracing {
     pub fn until(&self, is_launched: bool) -> String {
         match self.duration {
             Some(duration) => format!("for {}", humantime::format_duration(duration)),
@@ -101,6 +111,14 @@ impl Tracing {
             None => "until Ctrl-C or its end".to_owned(),
         }
     }
+}
+
+pub(super) fn pid_parser() -> RangedI64ValueParser<u32> {
+    clap::value_parser!(u32).range(1..=i64::from(i32::MAX))
+}
+
+pub(super) fn processes_of(pids: &[u32]) -> Result<Vec<u32>> {
+    pids.iter().map(|&pid| discovery::process_of(pid)).collect()
 }
 
 /// A bare number is seconds.
@@ -131,11 +149,7 @@ fn parse_budget(text: &str) -> Result<f64, String> {
 }
 
 pub fn run(options: Options) -> Result<ExitCode> {
-    let pids = options
-        .pids
-        .iter()
-        .map(|&pid| discovery::process_of(pid))
-        .collect::<Result<Vec<u32>>>()?;
+    let pids = processes_of(&options.pids)?;
     check_privileges()?;
     let path = options.output.clone().unwrap_or_else(new_name);
     for path in options.tracing.report.iter().chain([&path]) {
@@ -174,7 +188,7 @@ async fn trace(
     launched: &mut Option<Launched>,
     signals: &mut Signals,
 ) -> Result<()> {
-    let mut collector = Collector::new(&options.tracing.request(), None)?;
+    let mut collector = Collector::new(&options.tracing.limits.request(), None)?;
     match &pending {
         Some(pending) => collector.await_launch(pending.pid())?,
         None => session::watch_job(&mut collector, pids, options.only)?,

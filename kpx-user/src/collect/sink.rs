@@ -49,6 +49,8 @@ pub struct Uplink {
 pub struct Sink {
     /// With one, the front end does the analysis.
     uplink: Option<Uplink>,
+    /// With one, a live view gets the records in place of the analysis.
+    pub viewer: Option<mpsc::Sender<Content>>,
     batch: Vec<Content>,
     sender: mpsc::Sender<Vec<Content>>,
     /// Until there is a file.
@@ -65,6 +67,7 @@ impl Sink {
         let (sender, batches) = mpsc::channel();
         Self {
             uplink,
+            viewer: None,
             batch: Vec::new(),
             sender,
             batches: Some(batches),
@@ -80,7 +83,7 @@ impl Sink {
     pub fn open(&mut self, file: Target, header: Header) -> Result<()> {
         let (run, analyses) = (
             self.uplink.as_ref().map_or(0, |it| it.run),
-            self.uplink.is_none(),
+            self.uplink.is_none() && self.viewer.is_none(),
         );
         self.batch
             .insert(0, Content::Header(Header { run, ..header }));
@@ -149,6 +152,11 @@ impl Sink {
     }
 
     fn send(&mut self) {
+        if let Some(viewer) = &self.viewer {
+            let is_single = |it: &&Content| matches!(it, Content::Calls(_) | Content::Timeline(_));
+            let totals = self.batch.iter().filter(|it| !is_single(it));
+            totals.for_each(|it| drop(viewer.send(it.clone())));
+        }
         // If the thread has died, `finish` says so.
         self.sender.send(std::mem::take(&mut self.batch)).ok();
     }

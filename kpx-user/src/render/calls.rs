@@ -1,8 +1,7 @@
 //! The tables of MPI calls and call sites.
 
-use std::collections::BTreeMap;
-
 use super::format::{cut_note, line, table};
+use crate::analysis::calls::by_name;
 use crate::analysis::report::{CallTotals, Report};
 use crate::wording::{self, bytes, count, percent, plain, seconds};
 
@@ -10,15 +9,7 @@ pub fn write(out: &mut String, report: &Report, top: usize) {
     if report.call_sites.is_empty() {
         return;
     }
-    let mut by_name = BTreeMap::<&str, CallTotals>::new();
-    for (name, totals) in report.ranks.iter().flat_map(|rank| &rank.calls) {
-        by_name
-            .entry(name)
-            .and_modify(|sum| *sum = add(sum, totals))
-            .or_insert(*totals);
-    }
-    let mut calls: Vec<_> = by_name.into_iter().collect();
-    calls.sort_by(|a, b| b.1.time_s.total_cmp(&a.1.time_s));
+    let calls = by_name(&report.ranks);
     let share = |totals: &CallTotals| {
         percent(
             totals.time_s / (report.elapsed_s * report.ranks.len() as f64).max(f64::MIN_POSITIVE),
@@ -69,23 +60,6 @@ pub fn write(out: &mut String, report: &Report, top: usize) {
         ]
     });
     table(out, &["call", "from", "count", "time"], 2, rows);
-}
-
-fn add(a: &CallTotals, b: &CallTotals) -> CallTotals {
-    let both = |a: Option<u64>, b: Option<u64>| Some(a?.saturating_add(b?));
-    CallTotals {
-        count: a.count.saturating_add(b.count),
-        time_s: a.time_s + b.time_s,
-        bytes_sent: both(a.bytes_sent, b.bytes_sent),
-        bytes_received: both(a.bytes_received, b.bytes_received),
-        exact: a.exact && b.exact,
-        time_error_s: a
-            .time_error_s
-            .into_iter()
-            .chain(b.time_error_s)
-            .reduce(f64::hypot),
-        received_at_most: a.received_at_most || b.received_at_most,
-    }
 }
 
 fn calls_text(totals: &CallTotals) -> String {

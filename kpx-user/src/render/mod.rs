@@ -1,6 +1,7 @@
 //! Results as text and JSON. No metric is computed here.
 
 mod calls;
+pub mod compare;
 pub mod export;
 pub mod format;
 mod hosts;
@@ -10,6 +11,7 @@ mod overview;
 mod profile;
 pub mod stuck;
 mod threads;
+pub mod top;
 mod waits;
 
 use crate::analysis::report::Report;

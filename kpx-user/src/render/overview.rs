@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::format::{line, paragraph, strong, width};
-use crate::analysis::report::{End, FindingKind, Method, Rank, Report, Times};
+use crate::analysis::report::{End, FindingKind, Method, Rank, Report, TimePart, Times};
 use crate::wording::{capitalised, count, percent, plain, ranks_text, seconds};
 
 const BAR_CELLS: usize = 30;
@@ -12,19 +12,6 @@ const BESIDE_BAR: usize = 58;
 const EIGHTHS: [&str; 8] = ["", "▏", "▎", "▍", "▌", "▋", "▊", "▉"];
 /// A part below this share in every rank gets no line.
 const LEAST_SHOWN: f64 = 0.005;
-
-pub type PartOf = fn(&Times) -> f64;
-
-pub const PARTS: [(&str, PartOf); 8] = [
-    ("compute", |times| times.compute),
-    ("MPI", |times| times.mpi),
-    ("OpenMP", |times| times.openmp),
-    ("lock", |times| times.lock),
-    ("I/O", |times| times.io),
-    ("preempted", |times| times.preempted),
-    ("sleep", |times| times.sleep),
-    ("tracing", |times| times.tracing),
-];
 
 pub fn write(out: &mut String, report: &Report) {
     line(out, headline(report));
@@ -72,8 +59,8 @@ pub fn write(out: &mut String, report: &Report) {
         }
     }
     line(out, "");
-    for (name, part) in PARTS {
-        write_part(out, report, name, part);
+    for part in &Times::PARTS {
+        write_part(out, report, part);
     }
     line(out, "");
     for (number, finding) in (1..).zip(&report.findings) {
@@ -151,7 +138,7 @@ pub fn facts(report: &Report) -> [String; 4] {
 }
 
 /// The mean of the ranks' working threads, and the extremes where they differ.
-fn write_part(out: &mut String, report: &Report, name: &str, part: PartOf) {
+fn write_part(out: &mut String, report: &Report, &TimePart { name, of: part, .. }: &TimePart) {
     let share = |rank: &Rank| part(&rank.working_time_s) / report.elapsed_s;
     let by_share = |a: &&Rank, b: &&Rank| share(a).total_cmp(&share(b));
     let (Some(least), Some(most)) = (

@@ -16,6 +16,11 @@ const SLEEPERS_PER_CUT: usize = 16;
 const CUTS_PER_CPU_TIMES: u64 = 10;
 
 impl Collector {
+    /// Has the totals sent to a live view, and not analysed. This has to come before `begin`.
+    pub fn show_live(&mut self, viewer: std::sync::mpsc::Sender<Content>) {
+        self.tools.sink.viewer = Some(viewer);
+    }
+
     /// Ends every process's interval, and has the records written out.
     pub fn cut(&mut self) {
         // The probes forget a process as it ends, so this finds the ends that were lost.
@@ -38,8 +43,8 @@ impl Collector {
         if self.cuts.is_multiple_of(CUTS_PER_CPU_TIMES) {
             self.read_cpu_times(now_ns);
         }
-        // A job that is over its budget has no time to spare for naming.
-        if !self.tools.shedding.shut {
+        // A job that is over its budget has no time to spare for naming, unless someone is watching.
+        if !self.tools.shedding.shut || self.tools.sink.viewer.is_some() {
             self.tools.places.exchange(&mut self.tools.sink);
         }
         let progress = self.progress(now_ns);

@@ -115,9 +115,7 @@ fn tree(report: &Report) -> Markup {
 }
 
 fn breakdown(report: &Report) -> Markup {
-    let mean = Times::mean(&Vec::from_iter(
-        report.ranks.iter().map(|it| it.working_time_s),
-    ));
+    let mean = Times::mean_of_ranks(&report.ranks);
     let certainty = Certainty::of(report, "ranks");
     html! {
         div.thick { (time_bar(report, &mean)) }

@@ -5,20 +5,9 @@ use maud::{Markup, html};
 use super::widgets::{self, Cell, Certainty, bar, legend, part, table};
 use super::{Run, Section};
 use crate::analysis::report::{Report, Times};
-use crate::render::overview::PARTS;
+
 use crate::wording::{percent, ranks_text};
 
-/// In the order of `PARTS`.
-const CLASSES: [&str; PARTS.len()] = [
-    "compute",
-    "mpi",
-    "openmp",
-    "lock",
-    "io",
-    "preempted",
-    "sleep",
-    "tracing",
-];
 /// More ranks than the first get a chart, which has at most the second's columns.
 const FEW_RANKS: usize = 12;
 const MOST_COLUMNS: usize = 256;
@@ -30,8 +19,7 @@ pub fn parts<'a>(
     times: &'a Times,
 ) -> impl Iterator<Item = (&'static str, &'static str, f64)> + 'a {
     let window_s = report.elapsed_s.max(f64::MIN_POSITIVE);
-    (CLASSES.into_iter().zip(PARTS))
-        .map(move |(class, (name, of))| (class, name, of(times) / window_s))
+    (Times::PARTS.into_iter()).map(move |it| (it.key, it.name, (it.of)(times) / window_s))
 }
 
 pub fn time_bar(report: &Report, times: &Times) -> Markup {
@@ -40,15 +28,11 @@ pub fn time_bar(report: &Report, times: &Times) -> Markup {
 
 /// A table whose rows start with `headers`' cells, and go on with the parts that any row has.
 fn breakdown(report: &Report, headers: &[&str], rows: Vec<(Vec<Cell>, Times)>) -> Markup {
-    let is_shown = PARTS.map(|(_, of)| {
+    let is_shown = Times::PARTS.map(|part| {
         rows.iter()
-            .any(|it| of(&it.1) > LEAST_SHOWN * report.elapsed_s)
+            .any(|it| (part.of)(&it.1) > LEAST_SHOWN * report.elapsed_s)
     });
-    let names = PARTS
-        .iter()
-        .zip(is_shown)
-        .filter(|it| it.1)
-        .map(|it| it.0.0);
+    let names = (Times::PARTS.iter().zip(is_shown).filter(|it| it.1)).map(|it| it.0.name);
     let headers = headers.iter().copied().chain(["useful time"]).chain(names);
     let certainty = Certainty::of(report, "ranks");
     let rows = rows.into_iter().map(|(mut cells, times)| {
@@ -90,11 +74,12 @@ pub fn section(run: &Run) -> Option<Section> {
         by_thread.clear();
     }
     let basis = || widgets::basis(report, "ranks");
-    let used = CLASSES.into_iter().zip(PARTS).filter(|(_, (_, of))| {
-        (report.ranks.iter()).any(|it| of(&it.working_time_s) > LEAST_SHOWN * report.elapsed_s)
+    let used = Times::PARTS.into_iter().filter(|part| {
+        (report.ranks.iter())
+            .any(|it| (part.of)(&it.working_time_s) > LEAST_SHOWN * report.elapsed_s)
     });
     let body = html! {
-        (legend(used.map(|(class, (name, _))| (class, name))))
+        (legend(used.map(|it| (it.key, it.name))))
         @if report.ranks.len() > FEW_RANKS { (chart(report)) }
         (part("By host", basis(), breakdown(report, &["host", "has"], by_host.collect())))
         (part("By rank", basis(), breakdown(report, &["rank", "host"], by_rank.collect())))
@@ -111,7 +96,7 @@ fn chart(report: &Report) -> Markup {
     let ranks = &report.ranks;
     html! {
         div.upright { @for group in ranks.chunks(ranks.len().div_ceil(MOST_COLUMNS)) {
-            @let mean = Times::mean(&Vec::from_iter(group.iter().map(|it| it.working_time_s)));
+            @let mean = Times::mean_of_ranks(group);
             @let numbers = Vec::from_iter(group.iter().map(|it| it.rank));
             div title={ (ranks_text(&numbers)) ": " (percent(mean.useful() / report.elapsed_s)) " useful" } {
                 (time_bar(report, &mean))

@@ -1,0 +1,39 @@
+//! `kpx-trace compare`.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Result, ensure};
+
+use super::output::{self, Format};
+use super::recordings::Recordings;
+use crate::analysis::compare::{Summary, compare};
+use crate::render;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// One recording, or one cluster trace's folder, for each run
+    #[arg(value_name = "REC", num_args = 2.., required = true)]
+    recordings: Vec<PathBuf>,
+    /// How to print the result
+    #[arg(long, value_enum, default_value_t)]
+    format: Format,
+}
+
+pub fn run(options: &Options) -> Result<ExitCode> {
+    let summary = |path: &PathBuf| {
+        let report = Recordings::find(std::slice::from_ref(path))?
+            .analyse()?
+            .report();
+        let name = path.display().to_string();
+        ensure!(
+            report.efficiency.parallel.is_some(),
+            "{name} holds no time of any rank; trace for longer"
+        );
+        Ok(Summary::new(name, &report))
+    };
+    let runs: Result<Vec<_>> = options.recordings.iter().map(summary).collect();
+    let (comparison, stdout) = (compare(runs?), std::io::stdout().lock());
+    output::print(&comparison, options.format, render::compare::text, stdout)?;
+    Ok(ExitCode::SUCCESS)
+}
