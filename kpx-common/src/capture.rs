@@ -27,6 +27,19 @@ pub mod role {
     pub const COUNT: u16 = 5;
     /// The entry of an OpenMP function that starts a parallel region.
     pub const FORK: u16 = 6;
+
+    /// From here on, an allocator's probes. These six are entries, by their arguments.
+    pub const MALLOC: u16 = 16;
+    pub const CALLOC: u16 = 17;
+    pub const REALLOC: u16 = 18;
+    pub const MEMALIGN: u16 = 19;
+    pub const POSIX_MEMALIGN: u16 = 20;
+    pub const FREE: u16 = 21;
+    /// A `ret` instruction of one of them.
+    pub const ALLOCATED: u16 = 22;
+    /// The instruction after the system call, whose arguments are still in their registers.
+    pub const MMAP: u16 = 23;
+    pub const MREMAP: u16 = 24;
 }
 
 #[repr(C)]

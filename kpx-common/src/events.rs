@@ -14,6 +14,9 @@ pub const RED_ZONE: u64 = 128;
 pub const SAMPLE_STACK_BYTES: usize = 28 << 10;
 /// The stack copied to find the caller of a language binding.
 pub const CALLER_STACK_BYTES: u64 = 4096;
+/// And to find the caller of an allocator.
+pub const ALLOCATOR_STACK_BYTES: u64 = 1024;
+pub const SAMPLED_REGISTERS: usize = 15;
 pub const WARM_NS: u64 = 10_000;
 pub const STATUS_WORDS: usize = 8;
 /// The signal that stops a launched process at a library load. Its default action is none, so
@@ -44,7 +47,7 @@ pub mod kind {
     /// Carries the name of the process that took the CPU; `subject` is a `holder`.
     pub const PREEMPTED: u16 = 14;
     pub const RENAMED: u16 = 15;
-    /// `detail` is the CPU.
+    /// `detail` is the CPU; `subject` is 1 if the thread was not in the kernel.
     pub const SAMPLE: u16 = 16;
     /// The process made an MPI error handler.
     pub const ERROR_HANDLER: u16 = 17;
@@ -60,6 +63,8 @@ pub mod kind {
     pub const SOCKET_CALLS: u16 = 22;
     /// The link `subject` has trapped `detail` times behind a shut gate.
     pub const STRAY: u16 = 23;
+    /// `detail` is as `Enter::warm_up_ns`. The caller's stack precedes it, if it makes a block.
+    pub const ALLOCATOR: u16 = 30;
 }
 
 /// Who has a CPU that a watched thread wants.
@@ -184,6 +189,20 @@ pub struct Fork {
     pub return_address: u64,
 }
 
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Allocator {
+    pub header: Header,
+    pub role: u64,
+    pub arguments: [u64; 3],
+    pub result: u64,
+    /// What `posix_memalign` has stored, at its exit.
+    pub stored: u64,
+    pub instruction_pointer: u64,
+    pub stack_pointer: u64,
+    pub frame_pointer: u64,
+}
+
 pub const USAGE_COUNTERS: usize = 6;
 
 /// A `THREAD_END` or `PROCESS_END`.
@@ -215,6 +234,9 @@ pub struct Sample {
     pub return_address: u64,
     pub python: Position,
     pub call: SystemCall,
+    /// The first words of `pt_regs`.
+    pub registers: [u64; SAMPLED_REGISTERS],
+    pub thread_pointer: u64,
 }
 
 /// An event's structure; the fields that the probe left off are zero.

@@ -10,12 +10,12 @@ use kpx_common::capture::{Cookie, role};
 use kpx_common::events::{Enter, Exit, Fork, Header, WARM_NS, kind};
 use kpx_common::settings::ProcessSettings;
 
-use super::arguments;
 use super::maps::{CAPTURES, NEW_THREAD, THREADS, ThreadState, setting, thread_state, watched};
 use super::memory::{PAGE_BYTES, user};
 use super::output::{Wake, announce, count_loss, header, now, send, send_prefix};
 use super::registers::{self, RETURN_ADDRESS_BYTES, Registers};
 use super::task::Ids;
+use super::{allocators, arguments};
 
 const WANT_RETURN: u32 = 0;
 const DECLINE_RETURN: u32 = 1;
@@ -69,6 +69,20 @@ fn enter(registers: Registers, ids: Ids, cookie: Cookie) -> Option<bool> {
     let gate = *process.gates.get(usize::from(cookie.function))?;
     if gate == 0 {
         note_stray(state, ids, cookie.link);
+        return None;
+    }
+    if cookie.role >= role::MALLOC {
+        let event = Header {
+            subject: cookie.function,
+            ..header(
+                kind::ALLOCATOR,
+                ids,
+                (now() - started_ns) as u32,
+                started_ns,
+            )
+        };
+        let wake = next_wake(state);
+        allocators::report(registers, state, &event, cookie.role, wake);
         return None;
     }
     // A process can have two OpenMP runtimes, whose links share a gate.

@@ -50,6 +50,9 @@ pub struct ThreadState {
     pub exit: Exit,
     pub vector: VectorProgress,
     pub neighbours: NeighbourBytes,
+    /// Where the latest `posix_memalign` stores its block.
+    pub block_slot: u64,
+    pub allocator: events::Allocator,
 }
 
 pub const FINGERPRINTS: usize = 256;

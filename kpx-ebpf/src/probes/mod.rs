@@ -1,3 +1,4 @@
+mod allocators;
 mod arguments;
 mod calls;
 mod lifecycle;

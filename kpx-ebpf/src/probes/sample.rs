@@ -1,6 +1,7 @@
 //! Hooks: a cpu-clock timer on each CPU; the scheduler's probes call in too.
 //! Outputs: `SAMPLE` and `WAIT_STACK`, with the user registers and stack of a watched thread.
 
+use aya_ebpf::EbpfContext;
 use aya_ebpf::btf_maps::PerCpuArray;
 use aya_ebpf::macros::{btf_map, perf_event};
 use aya_ebpf::programs::PerfEventContext;
@@ -31,10 +32,14 @@ struct Scratch {
 static SCRATCH: PerCpuArray<Scratch, 1> = PerCpuArray::new();
 
 #[perf_event]
-fn on_timer(_context: PerfEventContext) -> Option<()> {
+fn on_timer(context: PerfEventContext) -> Option<()> {
     let ids = Ids::current();
     watched(ids.pid)?;
-    send_stack(&header(kind::SAMPLE, ids, current_cpu(), now()))
+    let interrupted = Registers(context.as_ptr().cast()).get(INSTRUCTION_POINTER);
+    send_stack(&Header {
+        subject: (interrupted == Task::current_user_registers().get(INSTRUCTION_POINTER)).into(),
+        ..header(kind::SAMPLE, ids, current_cpu(), now())
+    })
 }
 
 /// Returns a fingerprint of the current thread's stack: where it stopped, and how deep. Threads
@@ -79,6 +84,10 @@ fn send_stack(event: &Header) -> Option<()> {
     sample.instruction_pointer = registers.get(INSTRUCTION_POINTER);
     sample.stack_pointer = registers.get(STACK_POINTER);
     sample.frame_pointer = registers.get(FRAME_POINTER);
+    for (word, value) in sample.registers.iter_mut().enumerate() {
+        *value = registers.get(word);
+    }
+    sample.thread_pointer = Task::current().thread_pointer();
     (sample.return_slot, sample.return_address) = match thread_state(event.tid) {
         Some(state) => (state.enter.stack_pointer, state.enter.return_address),
         None => (0, 0),

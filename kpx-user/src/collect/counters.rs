@@ -122,6 +122,7 @@ impl Counters {
             function,
             object: target.object,
             addresses: target.addresses,
+            roles: Vec::new(),
         }))
     }
 

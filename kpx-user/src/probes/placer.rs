@@ -47,6 +47,7 @@ pub struct Target {
     pub loader: Option<Arc<Object>>,
     pub counters: Vec<Arc<CounterSite>>,
     pub forks: Vec<Arc<CounterSite>>,
+    pub allocators: Vec<Arc<CounterSite>>,
     pub hazards: Vec<Hazard>,
     /// How many ranks its launcher says that this host will have.
     pub local_ranks: usize,
@@ -64,6 +65,7 @@ impl Target {
             loader: None,
             counters: Vec::new(),
             forks: Vec::new(),
+            allocators: Vec::new(),
             hazards: Vec::new(),
             local_ranks: 0,
             settings,
@@ -72,7 +74,7 @@ impl Target {
     }
 
     fn counted(&self) -> impl Iterator<Item = &Arc<CounterSite>> {
-        self.counters.iter().chain(&self.forks)
+        (self.counters.iter().chain(&self.forks)).chain(&self.allocators)
     }
 
     pub fn is_unsafe(&self, function: FunctionId) -> bool {

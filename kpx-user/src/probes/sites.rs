@@ -18,6 +18,8 @@ pub struct CounterSite {
     pub function: FunctionId,
     pub object: Arc<Object>,
     pub addresses: Vec<u64>,
+    /// For an allocator, what the probe at each address does.
+    pub roles: Vec<u16>,
 }
 
 impl CounterSite {
@@ -33,6 +35,7 @@ impl CounterSite {
                 function: forks[0].0,
                 object: runtime.object.clone(),
                 addresses: forks.iter().map(spot).collect(),
+                roles: Vec::new(),
             })
         };
         runtime
@@ -49,15 +52,16 @@ impl CounterSite {
             role::COUNT
         };
 
-        self.addresses
-            .iter()
-            .filter_map(move |&address| probe(&self.object, address, self.function, 0, role))
+        let roles = self.roles.iter().copied().chain(std::iter::repeat(role));
+        (self.addresses.iter().zip(roles))
+            .filter_map(|(&address, role)| probe(&self.object, address, self.function, 0, role))
     }
 
     pub(super) fn cost(&self, costs: &Costs) -> CallCost {
         let is_emulated = |&address: &u64| placement::is_emulated_at(&self.object.image, address);
         // Of a runtime's many forks, programs all but only use the plainest, which is emulated.
-        let is_cheap = if self.function.is_fork() {
+        // The same holds for an allocator's entries, and its exits are priced as they come.
+        let is_cheap = if self.function.is_fork() || self.function == FunctionId::HEAP {
             self.addresses.iter().any(is_emulated)
         } else {
             self.addresses.iter().all(is_emulated)

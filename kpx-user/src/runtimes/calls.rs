@@ -263,6 +263,8 @@ impl FunctionId {
     /// The starts of parallel regions, whose body is the first argument and the third.
     pub const GOMP_FORK: Self = Self(MAX_FUNCTIONS as u16 - 4);
     pub const KMP_FORK: Self = Self(MAX_FUNCTIONS as u16 - 3);
+    /// The allocators: `malloc` and its kin, and `mmap` and `mremap`.
+    pub const HEAP: Self = Self(MAX_FUNCTIONS as u16 - 6);
     /// Families of tracepoints.
     pub const SCHEDULER: Self = Self(MAX_FUNCTIONS as u16 - 2);
     pub const NETWORK: Self = Self(MAX_FUNCTIONS as u16 - 1);
@@ -402,7 +404,7 @@ mod tests {
 
     #[test]
     fn a_thousand_counters_fit_beside_the_calls() {
-        assert!(FunctionId::of_counter(MOST_COUNTERS) < FunctionId::GOMP_FORK);
+        assert!(FunctionId::of_counter(MOST_COUNTERS) < FunctionId::HEAP);
         assert_eq!(FunctionId::of_counter(7).counter(), Some(7));
     }
 
