@@ -53,6 +53,14 @@ pub struct Cookie {
     pub role: u16,
 }
 
+/// The program that stands in for a cookie. The tracer replaces the marks in each copy of it.
+pub mod stub {
+    pub const COOKIE_MARK: u64 = 0x6b70_785f_636f_6f6b;
+    /// For the slot of the program to which it jumps.
+    pub const SLOT_MARK: u64 = 0x6b70_785f_736c_6f74;
+    pub const SLOTS: usize = 8;
+}
+
 /// How many elements a vector of counts has.
 pub mod span {
     /// The remote group of an intercommunicator, else the whole communicator.

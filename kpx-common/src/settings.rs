@@ -24,6 +24,8 @@ pub struct KernelOffsets {
     pub task_group_leader: u32,
     pub task_thread_pid: u32,
     pub task_thread_pointer: u32,
+    pub task_stack: u32,
+
     pub task_signal: u32,
     pub signal_live: u32,
     pub task_mm: u32,

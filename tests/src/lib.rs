@@ -7,9 +7,11 @@
 //! | Variable | Meaning |
 //! | --- | --- |
 //! | `KPX_TRACE` | The binary under test. |
+//! | `KPX_GUEST_KERNEL` | A kernel image for the [`Guest`] to boot in place of Debian's. |
 //! | `KPX_MPI_PREFIXES` | Conda prefixes, separated by colons, with MPIs to test beside Debian's two. |
 
 mod cluster;
+mod guest;
 mod job;
 mod mpi;
 mod process;
@@ -20,6 +22,7 @@ mod tracer;
 mod wait;
 
 pub use cluster::Cluster;
+pub use guest::Guest;
 pub use job::Job;
 pub use mpi::{Family, Mpi};
 pub use nix::sys::signal::Signal;

@@ -4,13 +4,14 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus, Stdio};
+use std::time::Duration;
 use std::{io, thread};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use procfs::process::{MMPermissions, MMapPath, MemoryMap};
 
-use crate::{wait_for, wait_until};
+use crate::wait::{DEADLINE, wait_until, wait_within};
 
 /// A running command. Dropping it kills it and all below it.
 pub struct Process {
@@ -81,7 +82,14 @@ impl Process {
 
     #[track_caller]
     pub fn wait(&mut self) -> Outcome {
-        let status = wait_for(&format!("the end of {}", self.command), || self.status());
+        self.wait_within(DEADLINE)
+    }
+
+    #[track_caller]
+    pub fn wait_within(&mut self, deadline: Duration) -> Outcome {
+        let status = wait_within(deadline, &format!("the end of {}", self.command), || {
+            self.status()
+        });
         Outcome {
             status,
             stdout: self.stdout(),

@@ -12,7 +12,7 @@ use crate::{reproducible, setup, workspace};
 pub const TARGET: &str = "bpfel-unknown-none";
 
 /// The architecture whose registers the probes read.
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Arch {
     #[value(name = "x86_64")]
     X86_64,
@@ -28,11 +28,23 @@ impl Arch {
     }
 }
 
+/// An object's architecture, and whether it is the one for kernels without cookies.
+type Variant = (Arch, bool);
+const VARIANTS: [Variant; 3] = [
+    (Arch::X86_64, false),
+    (Arch::X86_64, true),
+    (Arch::Aarch64, false),
+];
+
 pub fn build(sh: &Shell, only: Option<Arch>, check: bool) -> Result<()> {
     let toolchain = Toolchain::install(sh)?;
-    for arch in only.map_or_else(|| Arch::value_variants().to_vec(), |arch| vec![arch]) {
-        let built = toolchain.compile(sh, arch)?;
-        let name = format!("kpx-user/bpf/{}.o", arch.name());
+    for (arch, basic) in VARIANTS {
+        if only.is_some_and(|only| only != arch) {
+            continue;
+        }
+        let built = toolchain.compile(sh, (arch, basic))?;
+        let suffix = if basic { "-basic" } else { "" };
+        let name = format!("kpx-user/bpf/{}{suffix}.o", arch.name());
         let path = workspace::root().join(&name);
         if fs::read(&path).is_ok_and(|present| present == built) {
             eprintln!("{name} matches its source");
@@ -51,8 +63,8 @@ pub fn build(sh: &Shell, only: Option<Arch>, check: bool) -> Result<()> {
 /// The probes' code is compiled only for BPF, so the host's clippy never sees it.
 pub fn clippy(sh: &Shell) -> Result<()> {
     let toolchain = Toolchain::install(sh)?;
-    for &arch in Arch::value_variants() {
-        let clippy = toolchain.cargo(sh, "clippy", arch)?;
+    for variant in VARIANTS {
+        let clippy = toolchain.cargo(sh, "clippy", variant)?;
         clippy.args(["--", "-D", "warnings"]).run()?;
     }
     Ok(())
@@ -73,7 +85,12 @@ impl Toolchain {
         })
     }
 
-    fn cargo<'a>(&self, sh: &'a Shell, subcommand: &str, arch: Arch) -> Result<Cmd<'a>> {
+    fn cargo<'a>(
+        &self,
+        sh: &'a Shell,
+        subcommand: &str,
+        (arch, basic): Variant,
+    ) -> Result<Cmd<'a>> {
         let flags = [
             &format!("--cfg=bpf_target_arch=\"{}\"", arch.name()),
             &format!("-Clinker={}", self.linker.display()),
@@ -83,6 +100,7 @@ impl Toolchain {
         let cargo = cmd!(sh, "cargo {subcommand} --package kpx-ebpf --profile bpf")
             .args(["--target", TARGET, "-Zbuild-std=core", "--target-dir"])
             .arg(&self.target_dir)
+            .args(basic.then_some("--features=basic"))
             .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
             .env("CARGO_INCREMENTAL", "0")
             // No `core` is shipped for BPF, and building it is an unstable feature.
@@ -92,8 +110,8 @@ impl Toolchain {
     }
 
     /// Returns the object without its DWARF, which only served to derive the BTF.
-    fn compile(&self, sh: &Shell, arch: Arch) -> Result<Vec<u8>> {
-        self.cargo(sh, "build", arch)?.run()?;
+    fn compile(&self, sh: &Shell, variant: Variant) -> Result<Vec<u8>> {
+        self.cargo(sh, "build", variant)?.run()?;
         let linked = self.target_dir.join(TARGET).join("bpf/kpx-probes");
         let objcopy = setup::llvm_bin().join("llvm-objcopy");
         let stripped = cmd!(sh, "{objcopy} --strip-debug {linked} -").output()?;

@@ -12,6 +12,7 @@ use kpx_common::handles::Shape;
 use kpx_common::python::Position;
 use kpx_common::settings::ProcessSettings;
 
+use super::BASIC;
 use super::maps::ThreadState;
 use super::memory::{MIXER, PAGE_BYTES, copy_user, opaque, user, user_sized};
 use super::output::{Wake, send_array, send_prefix};
@@ -20,7 +21,12 @@ use super::task::Task;
 
 /// `MPI_STATUS_IGNORE` and its kin are small integers in every ABI.
 const LOWEST_POINTER: u64 = 4096;
-const MAX_VECTOR: u32 = 1 << 20;
+/// Without `bpf_loop` the verifier follows every round.
+const MAX_VECTOR: u32 = if BASIC {
+    MAX_NEIGHBOURS as u32
+} else {
+    1 << 20
+};
 
 #[inline(always)]
 fn argument(call: &Enter, position: u8) -> Option<u64> {
@@ -229,7 +235,13 @@ fn measure_vector(walk: &mut VectorWalk, side: &Side, slot: u16) {
         own: UNKNOWN_BYTES,
     };
     walk.state.vector.measured = 0;
-    if length <= MAX_VECTOR {
+    if BASIC {
+        for index in 0..MAX_VECTOR {
+            if index >= opaque(length.into()) as u32 || measure_element(index.into(), walk) != 0 {
+                break;
+            }
+        }
+    } else if length <= MAX_VECTOR {
         let context = core::ptr::from_mut(walk).cast();
         // SAFETY: the callback has the signature that the helper calls, and `walk` outlives it.
         unsafe { generated::bpf_loop(length, measure_element as *mut c_void, context, 0) };

@@ -10,12 +10,13 @@ use kpx_common::capture::{Cookie, role};
 use kpx_common::events::{Enter, Exit, Fork, Header, WARM_NS, kind};
 use kpx_common::settings::ProcessSettings;
 
+use super::cookie::cookie;
 use super::maps::{CAPTURES, NEW_THREAD, THREADS, ThreadState, setting, thread_state, watched};
 use super::memory::{PAGE_BYTES, user};
 use super::output::{Wake, announce, count_loss, header, now, send, send_prefix};
 use super::registers::{self, RETURN_ADDRESS_BYTES, Registers};
 use super::task::Ids;
-use super::{allocators, arguments};
+use super::{BASIC, allocators, arguments};
 
 const WANT_RETURN: u32 = 0;
 const DECLINE_RETURN: u32 = 1;
@@ -28,13 +29,12 @@ const MAX_LOOP_ROUNDS: u32 = 1 << 23;
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "uprobe")]
 fn on_call(context: *mut c_void) -> u32 {
-    // SAFETY: `context` is this program's context.
-    let cookie: Cookie = bytemuck::cast(unsafe { generated::bpf_get_attach_cookie(context) });
+    let cookie = cookie(context);
     let registers = Registers(context.cast());
     let ids = Ids::current();
     let returning = cookie.role == role::RETURN
-        || cookie.role == role::SESSION
-            // SAFETY: as above.
+        || !BASIC && cookie.role == role::SESSION
+            // SAFETY: `context` is this program's context.
             && unsafe { generated::bpf_get_func_ip(context) } != registers.get(registers::INSTRUCTION_POINTER);
     if returning || cookie.role == role::RET_INSTRUCTION {
         let popped = if returning { RETURN_ADDRESS_BYTES } else { 0 };
@@ -102,7 +102,7 @@ fn enter(registers: Registers, ids: Ids, cookie: Cookie) -> Option<bool> {
         return None;
     }
     let capture = CAPTURES.get(cookie.function.into())?;
-    if capture.forbids_return_probes != 0 {
+    if !BASIC && capture.forbids_return_probes != 0 {
         await_screening(process, ids);
         return None;
     }

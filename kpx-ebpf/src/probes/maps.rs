@@ -8,7 +8,11 @@ use kpx_common::events::{self, Enter, Exit, Header, SideBytes};
 use kpx_common::handles::Shape;
 use kpx_common::settings::{HINTS, MAX_RINGS, ProcessSettings, RING_BYTES, Settings};
 
-pub const ON_DEMAND: usize = BPF_F_NO_PREALLOC as usize;
+pub const ON_DEMAND: usize = if super::BASIC {
+    0
+} else {
+    BPF_F_NO_PREALLOC as usize
+};
 
 pub type Ring = RingBuf<Header, RING_BYTES>;
 

@@ -1,6 +1,7 @@
 mod allocators;
 mod arguments;
 mod calls;
+mod cookie;
 mod lifecycle;
 mod maps;
 mod memory;
@@ -11,6 +12,9 @@ mod sample;
 mod sched;
 mod system_call;
 mod task;
+
+/// Whether this is the object for the oldest kernels, which gives the job no return probes.
+const BASIC: bool = cfg!(feature = "basic");
 
 /// The kernel offers its memory-reading helpers to GPL-compatible programs only.
 #[unsafe(no_mangle)]

@@ -70,7 +70,7 @@ fn transfer(sock: u64, bytes: i32, direction: usize) -> Option<()> {
         }
     };
     read(sock, &mut connection.last);
-    let number = system_call::number(Task::current_user_registers());
+    let number = system_call::number(Task::current_user_registers()?);
     connection.last.streams[direction].as_file = FILE_SYSCALLS.contains(&number).into();
     Some(())
 }

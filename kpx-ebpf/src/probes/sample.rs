@@ -37,7 +37,7 @@ fn on_timer(context: PerfEventContext) -> Option<()> {
     watched(ids.pid)?;
     let interrupted = Registers(context.as_ptr().cast()).get(INSTRUCTION_POINTER);
     send_stack(&Header {
-        subject: (interrupted == Task::current_user_registers().get(INSTRUCTION_POINTER)).into(),
+        subject: (interrupted == Task::current_user_registers()?.get(INSTRUCTION_POINTER)).into(),
         ..header(kind::SAMPLE, ids, current_cpu(), now())
     })
 }
@@ -79,7 +79,7 @@ fn send_stack(event: &Header) -> Option<()> {
     let process = watched(event.pid)?;
     // SAFETY: the value is this CPU's own, and every caller runs with interrupts off.
     let scratch = unsafe { &mut *SCRATCH.get_ptr_mut(0)? };
-    let (sample, registers) = (&mut scratch.sample, Task::current_user_registers());
+    let (sample, registers) = (&mut scratch.sample, Task::current_user_registers()?);
     sample.header = *event;
     sample.instruction_pointer = registers.get(INSTRUCTION_POINTER);
     sample.stack_pointer = registers.get(STACK_POINTER);

@@ -82,7 +82,9 @@ fn send_with_holder(cpu: &mut CpuState, event: &Header, task: Task, holder: u16)
 
 #[inline(always)]
 fn send_blocked(cpu: &mut CpuState, ids: Ids, time_ns: u64) {
-    let registers = Task::current_user_registers();
+    let Some(registers) = Task::current_user_registers() else {
+        return;
+    };
     let mut event = Blocked {
         header: header(kind::BLOCKED, ids, 0, time_ns),
         call: Zeroable::zeroed(),
@@ -105,7 +107,7 @@ fn on_waking(context: RawTracePointContext) -> Option<()> {
         futex: 0,
         waker: waker.tid.into(),
     };
-    let registers = Task::current_user_registers();
+    let registers = Task::current_user_registers()?;
     let mut bytes = size_of::<Header>();
     if waker.pid == pid && system_call::number(registers) == FUTEX {
         let of_waker = Header {

@@ -2,6 +2,7 @@
 
 use aya_ebpf::helpers::generated;
 
+use super::BASIC;
 use super::maps::setting;
 use super::memory::kernel;
 use super::registers::Registers;
@@ -28,30 +29,59 @@ pub fn current_cpu() -> u32 {
     unsafe { generated::bpf_get_smp_processor_id() }
 }
 
-/// The verifier knows the pointer's type, so the fields can be loaded without a helper.
+/// Unless the kernel is old, the verifier knows the pointer's type, and a field takes no helper.
 #[derive(Clone, Copy)]
 pub struct Task(pub u64);
 
 impl Task {
     #[inline(always)]
-    pub fn field<T: Copy>(self, offset: u32) -> T {
+    pub fn field<T: bytemuck::Pod>(self, offset: u32) -> T {
+        if BASIC {
+            return kernel(self.0, offset);
+        }
         // SAFETY: the verifier checks the offset against the kernel's own description of the structure.
         unsafe { (self.0.wrapping_add(offset.into()) as *const T).read_volatile() }
     }
 
     #[inline(always)]
     pub fn current() -> Self {
+        if BASIC {
+            // SAFETY: the helper has no preconditions.
+            return Self(unsafe { generated::bpf_get_current_task() });
+        }
         // SAFETY: the helper has no preconditions.
         Self(unsafe { generated::bpf_get_current_task_btf() } as u64)
     }
 
+    /// They lie at the top of the task's kernel stack.
+    #[cfg(feature = "basic")]
     #[inline(always)]
-    pub fn current_user_registers() -> Registers {
+    pub fn current_user_registers() -> Option<Registers> {
+        use aya_ebpf::btf_maps::PerCpuArray;
+        use aya_ebpf::macros::btf_map;
+
+        /// Both as on x86-64, in a kernel without a sanitizer.
+        const STACK_BYTES: u64 = 16 << 10;
+        type Saved = [u64; 21];
+        #[btf_map]
+        static REGISTERS: PerCpuArray<Saved, 1> = PerCpuArray::new();
+
+        let copy = REGISTERS.get_ptr_mut(0)?;
+        let stack: u64 = Self::current().field(setting!(kernel.task_stack));
+        let saved = stack + STACK_BYTES - size_of::<Saved>() as u64;
+        // SAFETY: the helper checks the address. An interrupt's probe would write the same bytes.
+        unsafe {
+            generated::bpf_probe_read_kernel(copy.cast(), size_of::<Saved>() as u32, saved as _)
+        };
+        Some(Registers(copy.cast()))
+    }
+
+    #[cfg(not(feature = "basic"))]
+    #[inline(always)]
+    pub fn current_user_registers() -> Option<Registers> {
         // SAFETY: the second helper takes the task that the first returns.
-        Registers(
-            unsafe { generated::bpf_task_pt_regs(generated::bpf_get_current_task_btf()) }
-                as *const u64,
-        )
+        let saved = unsafe { generated::bpf_task_pt_regs(generated::bpf_get_current_task_btf()) };
+        Some(Registers(saved as *const u64))
     }
 
     #[inline(always)]

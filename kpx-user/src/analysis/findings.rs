@@ -182,8 +182,7 @@ fn tcp_within_host(evidence: &Evidence) -> Option<Finding> {
     let local = || {
         evidence
             .network
-            .connections
-            .iter()
+            .known_connections()
             .filter(|it| it.joins_ranks_of_a_host())
     };
     let bytes = local().fold(0, |sum: u64, it| sum.saturating_add(it.bytes_sent));

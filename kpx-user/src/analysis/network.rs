@@ -8,13 +8,24 @@ use serde::Serialize;
 use super::off_cpu::ranked;
 use super::ranks::RankTotals;
 use super::time::seconds;
-use crate::recording::Cause;
+use crate::recording::{Cause, Coverage};
 
 #[derive(Serialize)]
 pub struct Network {
     pub transports: Vec<&'static str>,
-    /// The busiest first.
-    pub connections: Vec<Connection>,
+    /// The busiest first; `None` if the sockets were never probed.
+    pub connections: Option<Vec<Connection>>,
+}
+
+impl Network {
+    pub fn known_connections(&self) -> impl Iterator<Item = &Connection> {
+        self.connections.iter().flatten()
+    }
+}
+
+/// Whether some host's kernel has no tracepoints for sockets.
+pub fn is_unprobed(coverage: &[Coverage]) -> bool {
+    coverage.iter().any(|it| it.lacks_network)
 }
 
 /// As one of its ends sees it.
@@ -73,7 +84,7 @@ fn connections_of(rank: &RankTotals) -> impl Iterator<Item = Connection> {
     rows.into_values()
 }
 
-pub fn network(ranks: &[RankTotals]) -> Network {
+pub fn network(ranks: &[RankTotals], coverage: &[Coverage]) -> Network {
     // Every host has the same loopback addresses.
     let on_hosts = |rank: &RankTotals| {
         Vec::from_iter(
@@ -117,6 +128,6 @@ pub fn network(ranks: &[RankTotals]) -> Network {
     ];
     Network {
         transports: signs.into_iter().filter(|it| it.1).map(|it| it.0).collect(),
-        connections,
+        connections: Some(connections).filter(|it| !it.is_empty() || !is_unprobed(coverage)),
     }
 }

@@ -114,7 +114,8 @@ pub fn file_io(analysis: &Analysis, rank: &RankTotals) -> FileIo {
             .values()
             .filter_map(as_file)
             .peekable();
-        let is_unsure = tcp.peek().is_some() && analysis.coverage.iter().any(|it| it.shed_network);
+        let is_unsure = super::network::is_unprobed(&analysis.coverage)
+            || tcp.peek().is_some() && analysis.coverage.iter().any(|it| it.shed_network);
         Some(tcp.fold(all.filter(|_| !is_unsure)?, u64::saturating_sub))
     };
     let usage = &rank.process.usage;

@@ -56,7 +56,7 @@ impl Analysis {
         }
         let (locks, network) = (
             locks::locks(&totals, catalog, window),
-            network::network(&totals),
+            network::network(&totals, &self.coverage),
         );
         let findings = findings(&Evidence {
             window_s: window.seconds(),
@@ -70,8 +70,7 @@ impl Analysis {
             locks: &locks,
             network: &network,
             local_tcp: &network
-                .connections
-                .iter()
+                .known_connections()
                 .filter(|it| it.joins_ranks_of_a_host())
                 .map(|it| it.rank)
                 .collect(),

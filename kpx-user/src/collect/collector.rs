@@ -80,14 +80,14 @@ impl Collector {
             call_cost_ns: costs.call.total_ns(),
             ..recording::Header::default()
         };
-        let sink = Sink::new(request.max_bytes, uplink);
+        let (sink, classic) = (Sink::new(request.max_bytes, uplink), probes.are_classic());
         Ok(Self {
             probes,
             rings,
-            placer: Placer::new(costs),
+            placer: Placer::new(costs, classic),
             governor: None,
             costs,
-            surveyor: Surveyor::new(request.never_return_probes),
+            surveyor: Surveyor::new(request.never_return_probes, classic),
             counters: Counters::new(request.count.clone()),
             tools: Tools {
                 places: Places::new(request.budget.is_none_or(|budget| budget >= NAMING_BUDGET))?,
@@ -181,6 +181,7 @@ impl Collector {
         (self.header.start_ns, self.header.start_unix_ns) =
             (monotonic_ns(), clock_ns(ClockId::CLOCK_REALTIME));
         self.tools.sink.open(recording, self.header.clone())?;
+        self.note_missing_sockets();
         // The first write is start-up work too, so the window opens after it.
         self.read_cpu_times(self.header.start_ns);
         let progress = self.progress(self.header.start_ns);
@@ -194,6 +195,9 @@ impl Collector {
             .header
             .budget
             .map(|budget| Governor::new(budget, sampling, self.header.start_unix_ns));
+        if let Some(governor) = &mut self.governor {
+            governor.reopens = !self.probes.are_classic();
+        }
         self.loaded_at_ns = Some(now_ns);
         self.catch_up();
         self.setup_ns = 0;

@@ -1,5 +1,6 @@
 //! Reads what a process has loaded, and works out what that means for its probes.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use kpx_common::settings::AddressRange;
@@ -13,10 +14,11 @@ use crate::job::objects::{Object, ObjectId, Objects};
 use crate::probes::CounterSite;
 use crate::probes::placer::LOADER_HOOK;
 use crate::recording::ReturnProbes;
+use crate::runtimes::calls::FunctionId;
 use crate::runtimes::library::{self, Library, Role};
 use crate::runtimes::openmp::Runtime;
-use crate::runtimes::python;
 use crate::runtimes::screening::{self, Hazard, Reach};
+use crate::runtimes::{imports, python};
 
 const SECCOMP_FILTER: u32 = 2;
 
@@ -28,13 +30,16 @@ pub struct Surveyor {
     hazards: FxHashMap<ObjectId, Vec<Hazard>>,
     libraries: FxHashMap<ObjectId, Arc<Library>>,
     openmp: FxHashMap<ObjectId, Option<Arc<Runtime>>>,
+    imports: FxHashMap<ObjectId, BTreeSet<FunctionId>>,
     never_return_probes: bool,
+    classic_probes: bool,
 }
 
 impl Surveyor {
-    pub fn new(never_return_probes: bool) -> Self {
+    pub fn new(never_return_probes: bool, classic_probes: bool) -> Self {
         Self {
             never_return_probes,
+            classic_probes,
             ..Self::default()
         }
     }
@@ -55,6 +60,7 @@ impl Surveyor {
                 target.loader.is_some(),
                 target.library.is_some(),
                 target.hazards.len(),
+                target.imports.len(),
                 target.forks.len(),
                 bytemuck::bytes_of(&*target.settings).to_vec(),
             )
@@ -83,6 +89,9 @@ impl Surveyor {
         if process.target.library.is_some() {
             find_bindings(process);
             self.screen(process);
+            if self.classic_probes {
+                self.find_imports(process);
+            }
         }
         needs(process) != before
     }
@@ -171,10 +180,33 @@ impl Surveyor {
         code.library = Some(library);
     }
 
+    /// With MPI linked into the program nothing is imported, and all that it has is in use.
+    fn find_imports(&mut self, process: &mut Process) {
+        let code = &process.books.code;
+        if code
+            .space
+            .executable()
+            .is_some_and(|it| code.roles[&it.object.id] == Role::Core)
+        {
+            return;
+        }
+        for object in code.space.loaded().iter().map(|loaded| &loaded.object) {
+            let known = self.imports.entry(object.id);
+            let imported =
+                known.or_insert_with(|| imports::imported_by(object, code.roles[&object.id]));
+            process.target.imports.extend(&*imported);
+        }
+    }
+
     fn screen(&mut self, process: &mut Process) {
         let mut found = Vec::new();
         if self.never_return_probes {
             found.push(Hazard::everywhere("--return-probes never"));
+        }
+        if self.classic_probes {
+            found.push(Hazard::everywhere(
+                "this kernel could not remove them in time",
+            ));
         }
         let status = procfs::process::Process::new(process.record.pid as i32)
             .and_then(|process| process.status());

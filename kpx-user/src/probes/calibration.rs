@@ -168,7 +168,7 @@ pub fn measure(probes: &mut Probes, rings: &mut [Ring]) -> Result<Costs> {
     probes.forget(pid);
     drain(rings);
     for link in links {
-        close_in_background(link);
+        close_in_background(link, probes.are_classic());
     }
     let call = CallCost {
         inside_ns,
@@ -209,7 +209,7 @@ fn link_subjects(probes: &mut Probes, function: FunctionId) -> Result<Vec<OwnedF
         probes.session = None;
         attach_returning(probes, &file, &returning, pid)
     })?;
-    links.push(
+    links.extend(
         probes
             .single
             .link(&file, &[probe(lone_entry)?], pid, false)?,

@@ -132,6 +132,8 @@ pub enum Verdict {
 pub struct Governor {
     allowance_ns: f64,
     pub shedding: Shedding,
+    /// False where probes are too slow to remove for windows: what is shed stays so.
+    pub reopens: bool,
     period: u64,
     /// The time and the delay at the last decision, and each function's cost since.
     decided: (u64, u64),
@@ -155,6 +157,7 @@ impl Governor {
         Self {
             allowance_ns: allowance_ns(budget),
             shedding: Shedding::default(),
+            reopens: true,
             period: now_ns / PERIOD_NS,
             decided: (now_ns, 0),
             function_ns: vec![0; kpx_common::capture::MAX_FUNCTIONS],
@@ -191,7 +194,8 @@ impl Governor {
             // Opening and closing a window has a price of its own, which a small budget cannot pay each second.
             self.debt_ns = (self.debt_ns + spending.delay_ns as f64 - self.allowance_ns)
                 .clamp(0.0, self.allowance_ns);
-            self.shedding.shut &= self.debt_ns > self.allowance_ns * LEAST_WINDOW
+            self.shedding.shut &= !self.reopens
+                || self.debt_ns > self.allowance_ns * LEAST_WINDOW
                 || recent_ns >= self.allowance_ns * SLIDING;
             self.decide(now_ns, 0);
             return Verdict::NewPeriod;

@@ -9,6 +9,7 @@ use super::btf::Btf;
 
 const BTF_PATH: &str = "/sys/kernel/btf/vmlinux";
 const INITIAL_PID_NAMESPACE: u64 = 0xefff_fffc;
+
 const CAP_SYS_ADMIN: u32 = 21;
 const THREAD_POINTER: &str = if cfg!(target_arch = "aarch64") {
     "thread.uw.tp_value"
@@ -32,6 +33,11 @@ const USAGE_FIELDS: [&str; 6] = [
 pub enum Feature {
     Btf,
     Sessions,
+    /// `uprobe_multi` links, and so sessions too.
+    Multi,
+    /// And with them all else that RHEL 8 lacks in its probes.
+    Cookies,
+    SocketTracepoints,
 }
 
 pub fn check_privileges() -> Result<()> {
@@ -55,8 +61,11 @@ pub fn pid_namespace() -> Result<u32> {
     })
 }
 
-/// The offsets, and the ids of these tracepoints.
-pub fn read_btf(tracepoints: &[&str], without: &[Feature]) -> Result<(KernelOffsets, Vec<u32>)> {
+/// The offsets, and the ids of those of these tracepoints that the kernel has.
+pub fn read_btf(
+    tracepoints: &[&str],
+    without: &[Feature],
+) -> Result<(KernelOffsets, Vec<Option<u32>>)> {
     let missing = || {
         format!(
             "the kernel has no usable BTF in {BTF_PATH}; boot one built with CONFIG_DEBUG_INFO_BTF"
@@ -65,15 +74,8 @@ pub fn read_btf(tracepoints: &[&str], without: &[Feature]) -> Result<(KernelOffs
     ensure!(!without.contains(&Feature::Btf), missing());
     let bytes = std::fs::read(BTF_PATH).with_context(missing)?;
     let types = Btf::parse(&bytes).with_context(missing)?;
-    let id = |name: &&str| {
-        types.tracepoint(name).with_context(|| {
-            format!("this kernel has no tracepoint {name}; kpx needs Linux 6.10 or later")
-        })
-    };
-    Ok((
-        offsets(&types)?,
-        tracepoints.iter().map(id).collect::<Result<_>>()?,
-    ))
+    let ids = tracepoints.iter().map(|name| types.tracepoint(name));
+    Ok((offsets(&types)?, ids.collect()))
 }
 
 fn offsets(types: &Btf) -> Result<KernelOffsets> {
@@ -89,12 +91,13 @@ fn offsets(types: &Btf) -> Result<KernelOffsets> {
     Ok(KernelOffsets {
         task_pid: task("pid")?,
         task_tgid: task("tgid")?,
-        task_state: task("__state")?,
+        task_state: task("__state").or_else(|_| task("state"))?,
         task_comm: task("comm")?,
         task_exit_code: task("exit_code")?,
         task_group_leader: task("group_leader")?,
         task_thread_pid: task("thread_pid")?,
         task_thread_pointer: task(THREAD_POINTER)?,
+        task_stack: task("stack")?,
         task_signal: task("signal")?,
         signal_live: field("signal_struct", "live")?,
         task_mm: task("mm")?,

@@ -3,7 +3,7 @@
 
 use std::os::fd::OwnedFd;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use aya::maps::{Array, ArrayOfMaps, HashMap, Map, MapData, RingBuf};
 use aya::programs::PerfEvent;
 use aya::programs::perf_event::{
@@ -14,16 +14,19 @@ use aya_obj::generated::bpf_map_type;
 use kpx_common::capture::Capture;
 use kpx_common::network::Connection;
 use kpx_common::settings::{HINTS, MAX_RINGS, ProcessSettings, RING_BYTES, Settings};
+use nix::sys::resource::{RLIM_INFINITY, Resource, setrlimit};
 
 use super::governor::{self, Shedding};
 use super::kernel::{self, Feature};
-use super::multi::{AttachType, Program, Programs};
+use super::programs::{AttachType, Program, Programs};
 use crate::runtimes::calls::FunctionId;
 
 #[cfg(target_arch = "x86_64")]
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../bpf/x86_64.o");
 #[cfg(target_arch = "aarch64")]
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../bpf/aarch64.o");
+/// The same probes for the oldest kernels, of which there are none on aarch64.
+static BASIC_OBJECT: &[u8] = aya::include_bytes_aligned!("../../bpf/x86_64-basic.o");
 
 /// Programs and their tracepoints, with the family under which they can be shed.
 const TRACEPOINTS: [(&str, &str, Option<FunctionId>); 10] = [
@@ -44,7 +47,7 @@ const TRACEPOINTS: [(&str, &str, Option<FunctionId>); 10] = [
 ];
 const CPUS_PER_RING: usize = 8;
 pub const TOO_OLD: &str =
-    "the kernel refused the probes; kpx needs Linux 6.10 or later, with uprobes and BPF allowed";
+    "the kernel refused the probes; `kpx-trace doctor` says what this host lacks";
 
 /// Lets a shared structure through aya's own marker trait.
 #[derive(Clone, Copy)]
@@ -66,15 +69,17 @@ pub struct Probes {
     lost: HashMap<MapData, u32, u64>,
     connections: HashMap<MapData, u64, Plain<Connection>>,
     timers: Vec<PerfEventLinkId>,
-    /// In the order of `TRACEPOINTS`, with their links.
-    tracepoints: Vec<(Program, Option<OwnedFd>)>,
+    /// With their families and links.
+    tracepoints: Vec<(Option<FunctionId>, Program, Option<OwnedFd>)>,
+    /// Why the basic object stands in, if it does.
+    pub(super) refusal: Option<anyhow::Error>,
     hints: Array<MapData, u8>,
 }
 
 impl Probes {
     pub fn load(budget: Option<f64>, without: &[Feature]) -> Result<(Self, Vec<Ring>)> {
         let cpus = online_cpus()?.len();
-        let (kernel, ids) = kernel::read_btf(&TRACEPOINTS.map(|it| it.1), without)?;
+        let (kernel, mut ids) = kernel::read_btf(&TRACEPOINTS.map(|it| it.1), without)?;
         let settings = Settings {
             kernel,
             pid_namespace: kernel::pid_namespace()?,
@@ -83,22 +88,53 @@ impl Probes {
             wake_every: governor::wake_every(budget),
             wait_stack_period_ns: governor::wait_stack_period_ns(budget, cpus),
         };
-        Self::load_with(settings, &ids, without).context(TOO_OLD)
+        let is_socket = |index: usize| TRACEPOINTS[index].2 == Some(FunctionId::NETWORK);
+        let sockets = || (0..TRACEPOINTS.len()).filter(|&index| is_socket(index));
+        if without.contains(&Feature::SocketTracepoints) || sockets().any(|it| ids[it].is_none()) {
+            sockets().for_each(|index| ids[index] = None);
+        }
+        // Before Linux 5.11 maps count as locked memory. A refusal here shows when they are made.
+        setrlimit(Resource::RLIMIT_MEMLOCK, RLIM_INFINITY, RLIM_INFINITY).ok();
+        // Vendors backport features one by one, so only the verifier knows whether all are there.
+        let usual = if without.contains(&Feature::Cookies) {
+            Err(anyhow!("turned off"))
+        } else {
+            Self::load_with(OBJECT, settings, &ids, without)
+        };
+        let loaded = usual.or_else(|refusal| {
+            if !cfg!(target_arch = "x86_64") {
+                return Err(refusal);
+            }
+            let (mut probes, rings) =
+                Self::load_with(BASIC_OBJECT, settings, &ids, &[Feature::Multi])?;
+            probes.refusal = Some(refusal);
+            Ok((probes, rings))
+        });
+        loaded.context(TOO_OLD)
     }
 
     fn load_with(
+        object: &[u8],
         settings: Settings,
-        tracepoint_ids: &[u32],
+        tracepoint_ids: &[Option<u32>],
         without: &[Feature],
     ) -> Result<(Self, Vec<Ring>)> {
         let mut ebpf = EbpfLoader::new()
             .btf(None)
             .override_global("SETTINGS", &Plain(settings), true)
-            .load(OBJECT)?;
-        let programs = Programs::new(OBJECT, &ebpf)?;
-        let single = programs.load("on_call", AttachType::Multi)?;
-        let library_load = programs.load("on_library_load", AttachType::Multi)?;
-        let session = (!without.contains(&Feature::Sessions))
+            .load(object)?;
+        let programs = Programs::new(object, &ebpf)?;
+        let has_multi = !without.contains(&Feature::Multi)
+            && (programs.load("on_library_load", AttachType::Multi))
+                .is_ok_and(|program| program.links_whole_processes());
+        let uprobe = if has_multi {
+            AttachType::Multi
+        } else {
+            AttachType::Classic
+        };
+        let single = programs.load("on_call", uprobe)?;
+        let library_load = programs.load("on_library_load", uprobe)?;
+        let session = (has_multi && !without.contains(&Feature::Sessions))
             .then(|| programs.load("on_call", AttachType::Session).ok())
             .flatten();
         let rings = make_rings(&mut ebpf, settings.rings)?;
@@ -109,11 +145,17 @@ impl Probes {
         for function in FunctionId::of_mpi() {
             captures.set(function.0.into(), Plain(function.capture()), 0)?;
         }
-        let tracepoints = TRACEPOINTS
-            .iter()
-            .zip(tracepoint_ids)
-            .map(|((name, ..), &id)| Ok((programs.load(name, AttachType::Tracepoint(id))?, None)))
-            .collect::<Result<_>>()?;
+        let mut tracepoints = Vec::new();
+        for (&(name, tracepoint, family), id) in TRACEPOINTS.iter().zip(tracepoint_ids) {
+            if id.is_some() || family != Some(FunctionId::NETWORK) {
+                let id = id.with_context(|| format!("it has no tracepoint {tracepoint}"))?;
+                tracepoints.push((
+                    family,
+                    programs.load(name, AttachType::Tracepoint(id))?,
+                    None,
+                ));
+            }
+        }
         let hints = ebpf
             .take_map("WATCH_HINTS")
             .context("no WATCH_HINTS")?
@@ -138,15 +180,27 @@ impl Probes {
             connections,
             timers: Vec::new(),
             tracepoints,
+            refusal: None,
             hints,
         };
         probes.place_tracepoints(&Shedding::default())?;
         Ok((probes, rings))
     }
 
+    /// Whether the uprobes are of the kind that is slow to remove.
+    pub fn are_classic(&self) -> bool {
+        self.single.is_classic()
+    }
+
+    pub fn see_sockets(&self) -> bool {
+        self.tracepoints
+            .iter()
+            .any(|(family, ..)| *family == Some(FunctionId::NETWORK))
+    }
+
     /// Attaches the tracepoints that are not shed, and detaches the others.
     pub fn place_tracepoints(&mut self, shedding: &Shedding) -> Result<()> {
-        for ((.., family), (program, link)) in TRACEPOINTS.iter().zip(&mut self.tracepoints) {
+        for (family, program, link) in &mut self.tracepoints {
             if family.is_some_and(|family| shedding.is_shed(family)) {
                 *link = None;
             } else if link.is_none() {

@@ -2,13 +2,15 @@
 
 mod btf;
 pub mod calibration;
+mod classic;
 pub mod governor;
 mod kernel;
 mod links;
 pub mod loader;
-mod multi;
+
 pub mod placement;
 pub mod placer;
+mod programs;
 mod sites;
 
 pub use kernel::{Feature, check_privileges};

@@ -7,6 +7,8 @@
 //! of other processes, but if one of them traps at the same address through another link, it gets
 //! the first link's return probe. So probes for unsafe processes sit on other instructions, and a
 //! library never has shared and per-pid return probes at once.
+//!
+//! Classic uprobes are too slow to close for links to be replaced, so each function has its own.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::OwnedFd;
@@ -22,7 +24,7 @@ use super::calibration::{CallCost, Costs};
 use super::governor::Shedding;
 use super::links::{attach_returning, close_in_background};
 use super::loader::Probes;
-use super::multi::Probe;
+use super::programs::Probe;
 use super::sites::{self, CounterSite, LibrarySites};
 use crate::job::discovery::is_mapped_by_outsider;
 use crate::job::objects::{Object, ObjectId};
@@ -49,6 +51,8 @@ pub struct Target {
     pub forks: Vec<Arc<CounterSite>>,
     pub allocators: Vec<Arc<CounterSite>>,
     pub hazards: Vec<Hazard>,
+    /// The only MPI functions to probe; none means all.
+    pub imports: BTreeSet<FunctionId>,
     /// How many ranks its launcher says that this host will have.
     pub local_ranks: usize,
     pub settings: Box<ProcessSettings>,
@@ -67,6 +71,7 @@ impl Target {
             forks: Vec::new(),
             allocators: Vec::new(),
             hazards: Vec::new(),
+            imports: BTreeSet::new(),
             local_ranks: 0,
             settings,
             costs: Vec::new(),
@@ -119,6 +124,7 @@ struct Placed {
 
 pub struct Placer {
     costs: Costs,
+    classic: bool,
     libraries: FxHashMap<ObjectId, Placed>,
     links: FxHashMap<Key, Link>,
     /// With the library, if the link has shared return probes.
@@ -130,10 +136,11 @@ pub struct Placer {
 }
 
 impl Placer {
-    pub fn new(costs: Costs) -> Self {
+    pub fn new(costs: Costs, classic: bool) -> Self {
         let (libraries, links) = (FxHashMap::default(), FxHashMap::default());
         Self {
             costs,
+            classic,
             libraries,
             links,
             closing: Vec::new(),
@@ -238,8 +245,10 @@ impl Placer {
                 .iter()
                 .filter(|other| other.library.is_some())
                 .count();
-            let shared = probes.session.is_some()
-                && present.max(target.local_ranks) > FEW_RANKS
+            let ranks = present.max(target.local_ranks);
+            // Classic probes on the library have no return probe, and the fewer, the sooner they go.
+            let shared = (self.classic && ranks > 1
+                || probes.session.is_some() && ranks > FEW_RANKS)
                 && !is_mapped_by_outsider(&library.object, |pid| probes.is_watching(pid));
             self.libraries.insert(
                 library.object.id,
@@ -269,9 +278,15 @@ impl Placer {
         let mut lanes = BTreeMap::<_, Vec<FunctionId>>::new();
         let mut wish = |object, pid, style, function: FunctionId| {
             if !shedding.is_shed(function) {
-                let group = (!shedding.hot.contains(&function)).then(|| function.group());
+                let lane = match self.classic {
+                    true => (None, Some(function)),
+                    false => (
+                        (!shedding.hot.contains(&function)).then(|| function.group()),
+                        None,
+                    ),
+                };
                 lanes
-                    .entry((object, pid, style, group))
+                    .entry((object, pid, style, lane))
                     .or_default()
                     .push(function);
             }
@@ -279,7 +294,10 @@ impl Placer {
         if let Some(library) = &target.library {
             let object = library.object.id;
             let pid = (!self.libraries[&object].shared).then_some(target.pid);
-            for &(function, _) in &library.functions {
+            let is_used = |function: &FunctionId| {
+                target.imports.is_empty() || target.imports.contains(function)
+            };
+            for function in library.functions.iter().map(|it| it.0).filter(is_used) {
                 if !self.bridging && !target.is_unsafe(function) {
                     wish(object, pid, Style::Returning, function);
                 } else if function
@@ -300,7 +318,12 @@ impl Placer {
         }
         if let Some(loader) = &target.loader {
             lanes.insert(
-                (loader.id, Some(target.pid), Style::LibraryLoad, None),
+                (
+                    loader.id,
+                    Some(target.pid),
+                    Style::LibraryLoad,
+                    (None, None),
+                ),
                 Vec::new(),
             );
         }
@@ -383,14 +406,8 @@ impl Placer {
         };
         let attached = match key.style {
             Style::Returning => attach_returning(probes, file, &spots, key.pid),
-            Style::Plain | Style::Counting => probes
-                .single
-                .link(file, &spots, key.pid, false)
-                .map(|handle| vec![handle]),
-            Style::LibraryLoad => probes
-                .library_load
-                .link(file, &spots, key.pid, false)
-                .map(|handle| vec![handle]),
+            Style::Plain | Style::Counting => probes.single.link(file, &spots, key.pid, false),
+            Style::LibraryLoad => probes.library_load.link(file, &spots, key.pid, false),
         };
         match attached {
             Ok(handles) => link.handles = handles,
@@ -455,7 +472,7 @@ impl Placer {
             self.closing.extend(
                 link.handles
                     .into_iter()
-                    .filter_map(close_in_background)
+                    .filter_map(|handle| close_in_background(handle, self.classic))
                     .map(|closer| (shared, closer)),
             );
             tags.push(link.tag);

@@ -6,8 +6,8 @@ use kpx_common::capture::{Cookie, role};
 use rustc_hash::FxHashMap;
 
 use super::calibration::{CallCost, Costs};
-use super::multi::Probe;
 use super::placement::{self, Exits, Placement, Spot};
+use super::programs::Probe;
 use crate::job::objects::Object;
 use crate::runtimes::calls::FunctionId;
 use crate::runtimes::library::Library;

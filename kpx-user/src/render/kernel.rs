@@ -159,7 +159,7 @@ fn write_network(out: &mut String, report: &Report, top: usize) {
         out,
         format!(
             "TCP connections{}",
-            cut_note(network.connections.len(), top)
+            cut_note(network.known_connections().count(), top)
         ),
     );
     let headers = [
@@ -175,6 +175,6 @@ fn write_network(out: &mut String, report: &Report, top: usize) {
         out,
         &headers,
         2,
-        network.connections.iter().take(top).map(row),
+        network.known_connections().take(top).map(row),
     );
 }

@@ -32,14 +32,20 @@ const COMPONENT_PREFIXES: [&str; 6] = [
     "libompitrace",
     "libpmix",
 ];
-const BINDING_PREFIXES: [&str; 6] = [
+const FORTRAN_PREFIXES: [&str; 4] = [
     "libmpi_mpifh",
     "libmpi_usempi",
-    "libmpi_cxx",
     "libmpifort",
     "libmpichfort",
-    "libmpicxx",
 ];
+const CXX_PREFIXES: [&str; 3] = ["libmpi_cxx", "libmpicxx", "libmpichcxx"];
+
+pub fn is_fortran_binding(object: &Object) -> bool {
+    let name = object.image.soname().unwrap_or(object.name());
+    FORTRAN_PREFIXES
+        .iter()
+        .any(|prefix| name.starts_with(prefix))
+}
 
 pub fn role(object: &Object) -> Role {
     let image = &object.image;
@@ -50,8 +56,7 @@ pub fn role(object: &Object) -> Role {
         Role::Core
     } else if named(&COMPONENT_PREFIXES) {
         Role::Component
-    } else if named(&BINDING_PREFIXES) || name.starts_with("libmpichcxx") || defines(PYTHON_BINDING)
-    {
+    } else if is_fortran_binding(object) || named(&CXX_PREFIXES) || defines(PYTHON_BINDING) {
         Role::Binding
     } else if !["MPI_Init", "MPI_Finalize", "mpi_init_"]
         .into_iter()

@@ -3,6 +3,7 @@
 pub mod abi;
 pub mod accessors;
 pub mod calls;
+pub mod imports;
 pub mod library;
 mod mpich;
 mod open_mpi;

@@ -13,6 +13,7 @@ mod counts;
 mod efficiency;
 mod endings;
 mod harmless;
+mod kernels;
 mod lammps;
 mod languages;
 mod launch;

@@ -8,6 +8,8 @@ use crate::probes::governor::{Shedding, Spending, Verdict};
 use crate::recording::{Content, Coverage};
 use crate::runtimes::calls::{FunctionId, Group, Mode, Operation};
 
+const SLOW_REMOVAL: &str = "this kernel removes probes slowly, so the job may have been over its budget while the hot ones went, and they stayed off; Linux 6.10 or later has neither limit";
+
 /// Without the scheduler's probes, nothing shows whom the collector displaces. So all its CPU time
 /// counts as the job's loss then.
 #[derive(Default)]
@@ -91,6 +93,17 @@ impl Collector {
             .for_each(|process| process.set_blind(now_ns, blind));
     }
 
+    pub(super) fn note_missing_sockets(&mut self) {
+        if !self.probes.see_sockets() {
+            self.tools.sink.put(Content::Coverage(Coverage {
+                time_ns: self.header.start_ns,
+                shed_network: true,
+                lacks_network: true,
+                ..Coverage::default()
+            }));
+        }
+    }
+
     /// Records the change so that the span said to be probed was so in every process.
     pub(super) fn change_coverage(&mut self, before: &Shedding, after: &Shedding) {
         let shutting_ns = monotonic_ns();
@@ -98,6 +111,11 @@ impl Collector {
         self.arrange();
         if let Err(error) = self.probes.place_tracepoints(after) {
             self.warn(format!("the kernel refused a tracepoint ({error})"));
+        }
+        let is_uprobe =
+            |function| ![FunctionId::SCHEDULER, FunctionId::NETWORK].contains(&function);
+        if self.probes.are_classic() && after.shed().any(is_uprobe) {
+            self.warn(SLOW_REMOVAL.to_owned());
         }
         let is_blind = after.is_shed(FunctionId::SCHEDULER);
         if is_blind != before.is_shed(FunctionId::SCHEDULER) {
@@ -127,8 +145,9 @@ impl Collector {
             shed_calls,
             shed_counters: after.shed().filter_map(FunctionId::counter).collect(),
             shed_scheduler: is_blind,
-            shed_network: after.is_shed(FunctionId::NETWORK),
+            shed_network: after.is_shed(FunctionId::NETWORK) || !self.probes.see_sockets(),
             shed_forks,
+            lacks_network: !self.probes.see_sockets(),
         }));
 
         let unseen = || {

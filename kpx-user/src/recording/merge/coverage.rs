@@ -11,6 +11,7 @@ enum Probe {
     Scheduler,
     Network,
     Forks,
+    SocketTracepoints,
 }
 
 #[derive(Default)]
@@ -28,6 +29,7 @@ fn probes(change: &Coverage) -> Vec<Probe> {
         (change.shed_scheduler, Probe::Scheduler),
         (change.shed_network, Probe::Network),
         (change.shed_forks, Probe::Forks),
+        (change.lacks_network, Probe::SocketTracepoints),
     ];
     (change.shed_calls.iter().copied().map(Probe::Call))
         .chain(change.shed_counters.iter().copied().map(Probe::Counter))
@@ -60,6 +62,7 @@ impl Union {
                     Probe::Scheduler => all.shed_scheduler = true,
                     Probe::Network => all.shed_network = true,
                     Probe::Forks => all.shed_forks = true,
+                    Probe::SocketTracepoints => all.lacks_network = true,
                 }
             }
             if all != self.last {

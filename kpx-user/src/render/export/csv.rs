@@ -71,7 +71,7 @@ pub fn tables(report: &Report) -> Vec<Table<'_>> {
         table(["efficiency_over_time", "efficiency"], &["from_s to_s parallel load_balance communication"], &waits.efficiency_over_time),
         table(["regions", "openmp"], &[SITE, "executions executions_exact time_s work_s imbalance_s barrier_s critical_s fork_join_s"], regions),
         table(["locks"; 2], &["kind name address ranks waits wait_s threads"], &report.locks),
-        table(["connections", "network"], &["rank peer local remote bytes_sent bytes_received retransmissions rtt_s blocked_s"], &report.network.connections),
+        table(["connections", "network"], &["rank peer local remote bytes_sent bytes_received retransmissions rtt_s blocked_s"], report.network.connections.as_deref().unwrap_or_default()),
     ]
 }
 

@@ -92,7 +92,7 @@ pub fn system(run: &Run) -> Option<Section> {
         ]
     });
     let counted = Certainty::of(report, "network").counted();
-    let connections = report.network.connections.iter().map(|it| {
+    let connections = report.network.known_connections().map(|it| {
         vec![
             Cell::number(it.rank),
             Cell::text(&it.peer.map_or(it.remote.clone(), |it| format!("rank {it}"))),
