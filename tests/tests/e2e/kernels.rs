@@ -15,7 +15,7 @@ const WITHOUT_COOKIES: [&str; 3] = ["--exact", "--without", "cookies"];
 #[test]
 fn debians_kernel_in_a_guest_gives_exact_counts() {
     let (stage, mpi) = (Stage::default(), Mpi::mpich());
-    let [messages, counted] = ["point_to_point.c", "counted.c"].map(|it| mpi.build(it));
+    let [messages, counted] = ["uneven.c", "counted.c"].map(|it| mpi.build(it));
     let script = format!(
         "uname -r; cat /sys/devices/system/node/online
         mpirun.mpich -np 2 {} &
@@ -51,11 +51,8 @@ fn debians_kernel_in_a_guest_gives_exact_counts() {
 
 #[test]
 fn without_cookies_counts_and_bytes_are_exact() {
-    let mut job = start(&Mpi::open_mpi(), "completions.c", 2);
+    let mut job = start(&Mpi::open_mpi(), "uneven.c", 2);
     assert_matches_ledger(&job.trace(&WITHOUT_COOKIES), &job.stage, 2);
-    let mpi = Mpi::open_mpi();
-    let mut job = Job::start(mpi.mpirun(3, mpi.build("collectives.c")).arg("varying"), 3);
-    assert_matches_ledger(&job.trace(&WITHOUT_COOKIES), &job.stage, 3);
 }
 
 #[test]

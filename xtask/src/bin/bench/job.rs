@@ -141,7 +141,7 @@ impl Workload {
     }
 }
 
-fn program(name: &str) -> Program {
+pub fn program(name: &str) -> Program {
     let path = Path::new(env!("CARGO_MANIFEST_DIR"))
         .with_file_name("bench")
         .join(name);

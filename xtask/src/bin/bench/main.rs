@@ -14,6 +14,7 @@ mod job;
 mod peers;
 mod recovery;
 mod slowdown;
+mod soak;
 mod table;
 mod threads;
 
@@ -77,6 +78,10 @@ enum Benchmark {
     Cluster,
     /// Memory with 1,000 threads
     Crowd,
+    /// 200 attaches to one job, a quarter of them ended by SIGKILL
+    Soak,
+    /// Memory over a trace of 20 minutes; runs only if named
+    LongTrace,
 }
 
 impl Benchmark {
@@ -101,6 +106,8 @@ impl Benchmark {
             Self::Outsider => threads::outsider(rounds),
             Self::Cluster => cluster::large_report(),
             Self::Crowd => threads::crowd(),
+            Self::Soak => soak::attach_cycles(),
+            Self::LongTrace => soak::long_trace(),
         }
     }
 }
@@ -120,6 +127,7 @@ fn main() -> ExitCode {
     let Options { mut names, rounds } = Options::parse();
     if names.is_empty() {
         names = Benchmark::value_variants().to_vec();
+        names.retain(|name| !matches!(name, Benchmark::LongTrace));
     }
     describe_host();
     for benchmark in names {
