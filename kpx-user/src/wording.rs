@@ -96,6 +96,12 @@ pub fn brief(function: &str) -> String {
     }
 }
 
+/// A name with just its last scope, where there is little room.
+pub fn innermost(name: &str) -> &str {
+    let plain_part = name.split(['<', '(', '{']).next().unwrap_or_default();
+    (plain_part.rmatch_indices("::").nth(1)).map_or(name, |(at, _)| &name[at + 2..])
+}
+
 pub fn place(file: Option<&str>, line: Option<u32>) -> String {
     let name = plain(
         file.and_then(|file| file.rsplit('/').next())

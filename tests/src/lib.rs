@@ -8,8 +8,10 @@
 //! | --- | --- |
 //! | `KPX_TRACE` | The binary under test. |
 //! | `KPX_GUEST_KERNEL` | A kernel image for the [`Guest`] to boot in place of Debian's. |
+//! | `KPX_PYTHON` | A Python that has the packages of `python-packages.txt`. |
 //! | `KPX_MPI_PREFIXES` | Conda prefixes, separated by colons, with MPIs to test beside Debian's two. |
 
+mod checker;
 mod cluster;
 mod guest;
 mod job;
@@ -18,9 +20,11 @@ mod process;
 mod program;
 mod report;
 mod stage;
+mod terminal;
 mod tracer;
 mod wait;
 
+pub use checker::{browse, check};
 pub use cluster::Cluster;
 pub use guest::Guest;
 pub use job::Job;
@@ -30,5 +34,6 @@ pub use process::{Outcome, Process, descendants, mapped_file, patched_bytes, run
 pub use program::{Program, marked_line, source};
 pub use report::{Json, Report, assert_near};
 pub use stage::{Figures, Stage};
+pub use terminal::Terminal;
 pub use tracer::{Tracer, kpx_trace};
 pub use wait::{wait_for, wait_until};

@@ -13,7 +13,10 @@ pub fn run(sh: &Shell, arguments: &[String]) -> Result<()> {
         Some(binary) => path::absolute(binary)?,
         None => workspace::build_release(sh)?,
     };
-    let mut variables = vec![("KPX_TRACE", kpx_trace.into())];
+    let mut variables = vec![
+        ("KPX_TRACE", kpx_trace.into()),
+        ("KPX_PYTHON", setup::test_python(sh)?.into()),
+    ];
     if let Some(library) = env::var_os("KPX_MPIP") {
         variables.push(("KPX_MPIP", path::absolute(library)?.into()));
     }

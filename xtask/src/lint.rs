@@ -49,6 +49,33 @@ pub fn python(sh: &Shell) -> Result<()> {
     Ok(())
 }
 
+pub fn javascript(sh: &Shell) -> Result<()> {
+    let tools = ["eslint@9.39.1", "@eslint/js@9.39.1", "typescript@5.9.3"];
+    let (prefix, files) = (setup::npm_prefix(sh, &tools)?, tracked(sh, &["*.js"])?);
+    let [eslint, tsc] = ["eslint", "tsc"].map(|it| prefix.join("node_modules/.bin").join(it));
+    // Its import is resolved from where it lies.
+    let settings = prefix.join("eslint.config.mjs");
+    sh.copy_file("xtask/eslint.config.mjs", &settings)?;
+    cmd!(
+        sh,
+        "{eslint} --max-warnings 0 --config {settings} {files...}"
+    )
+    .run()?;
+    let modules = [
+        "--target",
+        "es2022",
+        "--module",
+        "es2022",
+        "--moduleDetection",
+        "force",
+    ];
+    Ok(cmd!(
+        sh,
+        "{tsc} --noEmit --checkJs --strict {modules...} {files...}"
+    )
+    .run()?)
+}
+
 pub fn shell(sh: &Shell) -> Result<()> {
     setup::packages(sh, &["shellcheck"])?;
     let mut files = tracked(sh, &[])?;

@@ -112,6 +112,35 @@ pub fn cargo_component(sh: &Shell, subcommand: &str, component: &str) -> Result<
     Ok(())
 }
 
+/// A Python with what the tests' checkers import.
+pub fn test_python(sh: &Shell) -> Result<PathBuf> {
+    let folder = workspace::cache_dir()?.join("python");
+    let python = folder.join("bin/python");
+    if !folder.join("bin/pip").exists() {
+        packages(sh, &["python3-venv"])?;
+        eprintln!("Installing Python packages in {}", folder.display());
+        cmd!(sh, "python3 -m venv {folder}").run()?;
+    }
+    let quietly = ["--quiet", "--no-compile", "--disable-pip-version-check"];
+    cmd!(
+        sh,
+        "{python} -m pip install {quietly...} -r tests/python-packages.txt"
+    )
+    .run()?;
+    Ok(python)
+}
+
+/// A folder with these npm packages, each given as `name@version`.
+pub fn npm_prefix(sh: &Shell, wanted: &[&str]) -> Result<PathBuf> {
+    let prefix = workspace::cache_dir()?.join("npm");
+    if !on_path("npm") {
+        packages(sh, &["npm"])?;
+    }
+    let quietly = ["--silent", "--no-audit", "--no-fund", "--ignore-scripts"];
+    cmd!(sh, "npm install {quietly...} --prefix {prefix} {wanted...}").run()?;
+    Ok(prefix)
+}
+
 /// Creates a conda-forge environment under the cache, unless an earlier run completed it.
 pub fn conda_prefix(sh: &Shell, folder: &str, package: &str) -> Result<PathBuf> {
     let prefix = workspace::cache_dir()?.join(folder);

@@ -36,6 +36,7 @@ pub fn run(sh: &Shell, all_mpi: bool, filter: Option<&str>) -> Result<()> {
         step("clippy", &lint::clippy);
         step("clippy for BPF", &ebpf::clippy);
         step("Python linters", &lint::python);
+        step("JavaScript linters", &lint::javascript);
         step("shellcheck", &lint::shell);
         step("C warnings", &lint::c);
     }
@@ -58,6 +59,7 @@ fn unit_tests(sh: &Shell, filter: Option<&str>) -> Result<()> {
 fn end_to_end_tests(sh: &Shell, all_mpi: bool, filter: Option<&str>) -> Result<()> {
     let mut variables = vec![
         ("KPX_TRACE", workspace::build_release(sh)?.into()),
+        ("KPX_PYTHON", setup::test_python(sh)?.into()),
         // insta would ask Cargo, which root may not have.
         ("INSTA_WORKSPACE_ROOT", workspace::root().into()),
     ];

@@ -12,6 +12,8 @@ use crate::analysis::timeline::{MOST_EVENTS, Timeline};
 use crate::job::caller::{self, Outputs};
 use crate::render::{self, html};
 
+const LEAST_SHARE: f64 = 0.01;
+
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 enum Format {
     Text,
@@ -101,6 +103,9 @@ fn make_page(recordings: &Recordings, options: &PageOptions) -> Result<String> {
             (!options.no_source).then(|| sources::read(&file.path, &options.source_dir, traced));
         (file, text.flatten())
     });
+    // Without its text, a file says no more than the table of functions, unless it matters much.
+    let least_s = LEAST_SHARE * report.elapsed_s * report.ranks.len() as f64;
+    let files = files.filter(|(file, text)| text.is_some() || file.weight_s() >= least_s);
     Ok(html::page(&html::Run {
         report: &report,
         traced,

@@ -3,7 +3,7 @@
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{PermissionsExt, chown};
 use std::os::unix::process::CommandExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
@@ -29,6 +29,27 @@ pub fn rounds(mpi: &Mpi, ranks: usize) -> Command {
     let mut command = mpi.mpirun(ranks, mpi.build("rounds.c"));
     command.arg(ROUNDS.to_string());
     command
+}
+
+/// A stage with `run.kpx`: 40 messages from rank 0, which is late with each, to rank 1.
+pub fn late_sender() -> (Stage, Report) {
+    let mpi = Mpi::open_mpi();
+    let mut command = mpi.mpirun(2, mpi.build("late.c"));
+    let mut job = Job::start(command.args(["late_sender", "40"]), 2);
+    let mut tracer = job.attach(EXACT);
+    job.finish();
+    let report = tracer.report();
+    fs::rename(&tracer.recording, job.stage.path("run.kpx")).expect("rename the recording");
+    (job.stage, report)
+}
+
+/// Has a command make a file or folder of the stage's `run.kpx`.
+#[track_caller]
+pub fn make(stage: &Stage, words: &[&str], output: &str) -> PathBuf {
+    stage
+        .run(kpx_trace().args(words).args(["run.kpx", "-o", output]))
+        .success();
+    stage.path(output)
 }
 
 /// Two ranks that reduce all the time, with so much work between the calls, until `stop` opens.

@@ -32,6 +32,10 @@ fn wrong_usage_exits_with_2() {
         &["cluster", "--hosts", "n01", "--name", "("],
         &["cluster", "--slurm-job", "1; x"],
         &["stuck"],
+        &["top"],
+        &["compare", "one.kpx"],
+        &["export", "run.kpx", "-o", "run.csv"],
+        &["report", "run.kpx", "--format", "html"],
     ] {
         let outcome = stage.run(kpx_trace().args(words));
         assert_eq!(outcome.status.code(), Some(2), "{words:?}: {outcome:#?}");

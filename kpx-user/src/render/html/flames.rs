@@ -5,7 +5,7 @@ use maud::{Markup, html};
 use super::widgets::{Certainty, basis, legend, length, part};
 use super::{Run, Section};
 use crate::analysis::flames::{Kind, Tree};
-use crate::wording::{brief, percent, plain, seconds};
+use crate::wording::{brief, innermost, percent, plain, seconds};
 
 /// A frame with a smaller share gets no box.
 const LEAST_SHOWN: f64 = 0.001;
@@ -50,7 +50,7 @@ fn graph(tree: &Tree) -> Markup {
         @let title = String::from_iter(plain(name).chars().take(LONGEST_TITLE));
         button class=(class(kind)) type="button"
             style={ "--row:" (depth) ";left:" (length(start_s / all_s)) ";width:" (length(total_s / all_s)) }
-            title={ (title) "\n~" (seconds(total_s)) " (" (percent(total_s / all_s)) ")" } { (brief(name)) }
+            title={ (title) "\n~" (seconds(total_s)) " (" (percent(total_s / all_s)) ")" } { (innermost(&brief(name))) }
     } } }
 }
 

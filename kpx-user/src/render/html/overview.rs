@@ -12,6 +12,8 @@ use crate::wording::{percent, plain, seconds};
 /// POP calls an efficiency good from the first on, and poor below the second.
 const GOOD: f64 = 0.8;
 const FAIR: f64 = 0.6;
+/// As many as fit beside the tree, if no finding needs the room.
+const MOST_FUNCTIONS: usize = 8;
 
 fn grade(efficiency: f64) -> &'static str {
     match efficiency {
@@ -41,10 +43,13 @@ pub fn first_screen(run: &Run, sections: &[Section]) -> Markup {
                 div.card #efficiency { h3 { "Efficiency " (widgets::basis(report, "efficiency")) } (tree(report)) }
                 div.card { h3 { "Where the time went" } (breakdown(report)) }
             }
-            div.card #findings {
-                h3 { "Findings, the costliest first" }
-                @if report.findings.is_empty() { p { "No single cause costs much." } }
-                ol { @for it in &report.findings { (finding(run, it, sections)) } }
+            div {
+                div.card #findings {
+                    h3 { "Findings, the costliest first" }
+                    @if report.findings.is_empty() { p { "None: no single cause costs much." } }
+                    ol { @for it in &report.findings { (finding(run, it, sections)) } }
+                }
+                (hottest(report))
             }
         }
         p.hint {
@@ -86,7 +91,7 @@ fn tree(report: &Report) -> Markup {
         } }
     };
     let has_mpi = report.ranks.iter().any(|rank| rank.mpi.is_some());
-    let replayed = Certainty::of(report, "wait_states");
+    let replayed = Certainty::Estimated;
     let factors = |balance, communication, is_mpi: bool| {
         html! { ul {
             li { (node("Load balance", "how evenly the work is shared", balance, certainty)) }
@@ -124,6 +129,29 @@ fn breakdown(report: &Report) -> Markup {
             span { i class=(class) {} (name) " " b { (certainty.show(percent(share))) } }
         } }
     }
+}
+
+fn hottest(report: &Report) -> Markup {
+    let functions = &report.profile.functions;
+    let all_s: f64 = functions.iter().map(|it| it.time.self_s).sum();
+    let rows = MOST_FUNCTIONS
+        .saturating_sub(2 * report.findings.len())
+        .max(3);
+    let shown = functions
+        .iter()
+        .take(rows)
+        .filter(|it| it.time.self_s > 0.0);
+    html! { @if all_s > 0.0 { div.card {
+        h3 { a href="#profile" { "Functions" } " with the most CPU time " (widgets::basis(report, "functions")) }
+        @for it in shown {
+            @let (class, share) = (if it.name.starts_with("MPI_") { "mpi" } else { "compute" }, it.time.self_s / all_s);
+            div.factor {
+                (widgets::function(&it.name))
+                (widgets::bar([(class, "self time", share)], Certainty::Estimated))
+                b { (Certainty::Estimated.show(percent(share))) }
+            }
+        }
+    } } }
 }
 
 fn finding(run: &Run, finding: &Finding, sections: &[Section]) -> Markup {

@@ -287,14 +287,15 @@ class Timeline {
       pen.rect(left, 0, right - left, this.height);
     }
     pen.clip();
+    pen.globalAlpha = 0.7;
+    this.fill("card", 0, 0, LABEL_WIDTH + this.width, this.height);
     pen.beginPath();
     for (let x = -this.height; x < LABEL_WIDTH + this.width; x += 7) {
       pen.moveTo(x, this.height);
       pen.lineTo(x + this.height, 0);
     }
-    pen.strokeStyle = this.colours.card;
-    pen.lineWidth = 3;
-    pen.globalAlpha = 0.8;
+    pen.strokeStyle = this.colours.sleep;
+    pen.lineWidth = 1;
     pen.stroke();
     pen.restore();
   }
@@ -304,18 +305,13 @@ class Timeline {
     if (!find("#show-path", HTMLInputElement).checked) return "";
     const pieces = within(this.path, this.from, this.to);
     if (pieces.length > MOST_PATH_PIECES) return "the critical path";
-    const { pen } = this;
-    pen.beginPath();
+    const y = (/** @type {Item} */ it) => this.y(it.a + 1) - (this.rowHeight >= 24 ? 8 : this.rowHeight / 2 + 1);
     pieces.forEach((piece, index) => {
-      const y = this.y(piece.a + 1) - (this.rowHeight >= 24 ? 6 : this.rowHeight / 2);
-      const [from, to] = [piece.from, piece.to].map((it) => Math.max(0, Math.min(1e5, this.x(it))));
-      if (pieces[index - 1]?.to === piece.from) pen.lineTo(from, y);
-      else pen.moveTo(from, y);
-      pen.lineTo(to, y);
+      const [from, to] = [Math.max(piece.from, this.from), Math.min(piece.to, this.to)].map((it) => this.x(it));
+      const before = pieces[index - 1];
+      this.fill("path", from, y(piece), to - from, 3);
+      if (before?.to === piece.from) this.fill("path", from, y(piece), 1, y(before) - y(piece));
     });
-    pen.strokeStyle = this.colours.path;
-    pen.lineWidth = 2.5;
-    pen.stroke();
     return "";
   }
 

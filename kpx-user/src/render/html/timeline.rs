@@ -97,7 +97,9 @@ fn items(run: &Run, packer: &mut Packer) -> Vec<[Vec<Item>; 4]> {
     for it in &timeline.samples {
         let function = *functions.entry(it.frame).or_insert_with(|| {
             let function = catalog.own_site(it.frame).function;
-            packer.text(brief(function.as_deref().unwrap_or("unknown")))
+            packer.text(
+                wording::innermost(&brief(function.as_deref().unwrap_or("unknown"))).to_owned(),
+            )
         });
         add(it.track, 3, ([it.time_ns; 2], [function, 0, 0]));
     }

@@ -58,7 +58,7 @@ pub fn section(run: &Run) -> Option<Section> {
     });
     let side = last / step + 1;
     let content = html! { div.matrix {
-        figure.plot {
+        figure.plot style={ "max-width:" (side.saturating_mul(40).max(170) + 50) "px" } {
             span {}
             p.axis { span { "to rank 0" } span { (last) } }
             div.scale { span { "from 0" } span { (last) } }

@@ -11,6 +11,7 @@ mod empty_probe;
 mod footprint;
 mod generated;
 mod job;
+mod page;
 mod peers;
 mod recovery;
 mod slowdown;
@@ -76,6 +77,8 @@ enum Benchmark {
     Outsider,
     /// The report on generated summaries of 1,000 hosts
     Cluster,
+    /// The HTML report of 1,000 ranks and 10 million calls
+    Page,
     /// Memory with 1,000 threads
     Crowd,
     /// 200 attaches to one job, a quarter of them ended by SIGKILL
@@ -105,6 +108,7 @@ impl Benchmark {
             Self::Threads => slowdown::threads(rounds),
             Self::Outsider => threads::outsider(rounds),
             Self::Cluster => cluster::large_report(),
+            Self::Page => page::large(rounds),
             Self::Crowd => threads::crowd(),
             Self::Soak => soak::attach_cycles(),
             Self::LongTrace => soak::long_trace(),
