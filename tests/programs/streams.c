@@ -18,6 +18,8 @@ int main(void) {
     gate("start", rank);
     for (int peer = 1; peer < ranks; peer++)
         send_to(peer, 40);
+    // A very short window gets no findings.
+    spin(0.1);
     gate("stop", rank);
     return leave_world();
 }

@@ -14,17 +14,17 @@ use super::off_cpu::total;
 use super::openmp::OpenMp;
 use super::profile::{RankSamples, extra_time};
 use super::ranks::RankTotals;
-use super::report::{CallSite, Finding, FindingKind, Rank, Times};
+use super::report::{CallSite, Finding, FindingKind, Rank, Report, Times};
 use super::scheduler::tally;
 use super::time::Tally;
 use crate::wording::{self, ranks_text, seconds};
 
 /// Shares of the window below which a cause is noise, or the normal price of running in parallel.
 const LEAST_IMBALANCE: f64 = 0.04;
-
-const LEAST_COMMUNICATION: f64 = 0.2;
+pub const LEAST_CONTENTION: f64 = 0.08;
+pub const LEAST_COMMUNICATION: f64 = 0.2;
 /// A shorter window shows start-up, not the program.
-const SHORTEST_WINDOW_S: f64 = 0.05;
+pub const SHORTEST_WINDOW_S: f64 = 0.05;
 
 pub struct Evidence<'a> {
     pub window_s: f64,
@@ -236,4 +236,14 @@ fn communication(evidence: &Evidence) -> Option<Finding> {
         site: Some(dearest.site.clone()),
         object: None,
     })
+}
+
+impl Report {
+    pub fn why_no_finding(&self) -> &'static str {
+        if self.elapsed_s < SHORTEST_WINDOW_S {
+            "the window is too short to judge"
+        } else {
+            "no single cause costs much"
+        }
+    }
 }

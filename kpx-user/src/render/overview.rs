@@ -77,7 +77,7 @@ pub fn write(out: &mut String, report: &Report) {
         paragraph(out, "   ", &finding.advice);
     }
     if report.findings.is_empty() {
-        line(out, "No finding: no single cause costs much.");
+        line(out, format!("No finding: {}.", report.why_no_finding()));
     }
     let ends = ends(&report.ranks);
     if !ends.is_empty() {

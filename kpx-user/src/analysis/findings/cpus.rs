@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Evidence, undisturbed};
+use super::{Evidence, LEAST_CONTENTION, undisturbed};
 use crate::analysis::efficiency::max;
 use crate::analysis::off_cpu::{ranked, total};
 use crate::analysis::ranks::RankTotals;
@@ -10,8 +10,7 @@ use crate::analysis::report::{Finding, FindingKind, Times};
 use crate::analysis::time::{Tally, ThreadTotals};
 use crate::wording::{capitalised, count, list_text, plain, ranks_text, seconds};
 
-/// Shares of the window: the least wait that counts, and the time that a busy thread wants a CPU.
-const LEAST_CONTENTION: f64 = 0.08;
+/// The share of the window for which a busy thread wants a CPU.
 const BUSY: f64 = 0.25;
 /// For a thread that the scheduler moves while it runs.
 const LEAST_MIGRATIONS_PER_S: f64 = 20.0;

@@ -46,7 +46,7 @@ pub fn first_screen(run: &Run, sections: &[Section]) -> Markup {
             div {
                 div.card #findings {
                     h3 { "Findings, the costliest first" }
-                    @if report.findings.is_empty() { p { "None: no single cause costs much." } }
+                    @if report.findings.is_empty() { p { "None: " (report.why_no_finding()) "." } }
                     ol { @for it in &report.findings { (finding(run, it, sections)) } }
                 }
                 (hottest(report))

@@ -7,15 +7,14 @@
 use super::sites::SiteSplit;
 use super::{Activity, Occupation, RootCause, WaitReport};
 use crate::analysis::efficiency::max;
+use crate::analysis::findings::{LEAST_COMMUNICATION, LEAST_CONTENTION, SHORTEST_WINDOW_S};
 use crate::analysis::report::{Finding, FindingKind, Rank, Report, Times};
 use crate::analysis::waits::replay::SMALL_MESSAGE_BYTES;
 use crate::wording::{self, capitalised, plain, ranks_text, seconds};
 
 /// Shares of the window below which a cause is noise, or the normal price of running in parallel.
 const LEAST_COST: f64 = 0.05;
-const LEAST_CONTENTION: f64 = 0.08;
-const LEAST_COMMUNICATION: f64 = 0.2;
-const SHORTEST_WINDOW_S: f64 = 0.05;
+
 /// A cause is named beside the largest if it has this share of its time.
 const LEAST_NAMED: f64 = 0.5;
 
