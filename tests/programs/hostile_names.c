@@ -4,7 +4,7 @@
 #include "job.h"
 #include "work.h"
 
-void hostile(void) __asm__("\"</script><img src=x onerror=alert(1)>\033[2J';,x\"");
+void hostile(void) __asm__("\"</script><img src=x onerror=alert`1`>\033[2J';,x\"");
 
 int main(void) {
     prctl(PR_SET_NAME, "=1+1\"<u>\033[31m,\n");

@@ -64,6 +64,13 @@ impl Terminal {
         self.until(text, |screen| screen.contains(text))
     }
 
+    /// A screen can be caught half drawn, so all that a test expects of it is waited for.
+    #[track_caller]
+    pub fn shows_all(&self, texts: &[&str]) {
+        let holds = |screen: &str| texts.iter().all(|it| screen.contains(it));
+        self.until(&texts.join(", "), holds);
+    }
+
     /// The screen and what has scrolled off it, with colours as escapes and wrapped lines joined.
     pub fn transcript(&self) -> String {
         self.tmux(&["capture-pane", "-p", "-e", "-J", "-S", "-"])

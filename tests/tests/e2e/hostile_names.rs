@@ -10,7 +10,7 @@ const HOST: &str = "-1+\"</script><u>\x1b]0;x\x07";
 /// As the outputs write them.
 const SHOWN_PROGRAM: &str = r#"=1+1"<u>\u{1b}[31m,\n"#;
 const SHOWN_HOST: &str = r#"-1+"</script><u>\u{1b}]0;x\u{7}"#;
-const SHOWN_FUNCTION: &str = r"<img src=x onerror=alert(1)>\u{1b}[2J'";
+const SHOWN_FUNCTION: &str = r"<img src=x onerror=alert`1`>\u{1b}[2J'";
 
 #[track_caller]
 fn assert_harmless(text: &str, phrases: &[&str]) {
@@ -27,7 +27,7 @@ fn markup_escapes_and_formulas_stay_text() {
     terminal.press(&[&format!("$KPX top -p {pid}; echo status $?"), "Enter"]);
     terminal.shows(SHOWN_PROGRAM);
     terminal.press(&["Enter"]);
-    terminal.shows("alert(1)");
+    terminal.shows("onerror=alert");
     terminal.press(&["q"]);
     terminal.shows("status 0");
 
@@ -42,7 +42,10 @@ fn markup_escapes_and_formulas_stay_text() {
     Tracer::await_probes(&mut tracer);
     let outcome = tracer.wait().success();
     assert_harmless(&outcome.stderr, &[SHOWN_PROGRAM]);
-    assert_harmless(&outcome.stdout, &[SHOWN_PROGRAM, SHOWN_HOST, "alert(1)"]);
+    assert_harmless(
+        &outcome.stdout,
+        &[SHOWN_PROGRAM, SHOWN_HOST, "onerror=alert"],
+    );
     let kpx_tests::Job {
         launcher, stage, ..
     } = &mut job;
@@ -63,7 +66,7 @@ fn markup_escapes_and_formulas_stay_text() {
     );
     assert_harmless(
         page["text"].text(),
-        &[SHOWN_PROGRAM, SHOWN_HOST, "alert(1)"],
+        &[SHOWN_PROGRAM, SHOWN_HOST, "onerror=alert"],
     );
     let elements = page["elements"].items();
     assert!(

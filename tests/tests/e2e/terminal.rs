@@ -19,27 +19,20 @@ fn top_sorts_drills_down_resizes_and_leaves_the_terminal_clean() {
     let top = format!("$KPX top -p {}", job.launcher.pid());
     let line = format!("stty -g >before; {top}; echo status $?; stty -g >after");
     terminal.press(&[&line, "Enter"]);
-    let screen = terminal.shows("hottest calls");
-    assert_mentions(
-        &screen,
-        &["amdahl", "tracing cost", "load balance", "MPI_Bcast"],
-    );
+    terminal.shows_all(&["amdahl", "tracing cost", "load balance", "MPI_Bcast"]);
     assert!(terminal.transcript().contains("\x1b[38;5;"));
 
     let order = |screen: &str| {
         let rows = job.pids.iter().map(|it| screen.find(&format!(" {it} ")));
         rows.collect::<Option<Vec<_>>>().map(|it| it[0] < it[1])
     };
-    assert_eq!(order(&screen), Some(true));
+    terminal.until("the ranks in order", |it| order(it) == Some(true));
     terminal.press(&["Right", "Right"]);
     terminal.until("the waiting rank first", |it| {
         it.contains("▼MPI") && order(it) == Some(false)
     });
     terminal.press(&["Enter"]);
-    assert_mentions(
-        &terminal.shows("prepare"),
-        &["rank 0", "MPI_Barrier in main"],
-    );
+    terminal.shows_all(&["prepare", "rank 0", "MPI_Barrier in main"]);
     terminal.press(&["Up"]);
     terminal.until("the other rank", |it| {
         it.contains("\nrank 1") && !it.contains("prepare")
