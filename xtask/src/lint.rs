@@ -56,11 +56,9 @@ pub fn javascript(sh: &Shell) -> Result<()> {
     // Its import is resolved from where it lies.
     let settings = prefix.join("eslint.config.mjs");
     sh.copy_file("xtask/eslint.config.mjs", &settings)?;
-    cmd!(
-        sh,
-        "{eslint} --max-warnings 0 --config {settings} {files...}"
-    )
-    .run()?;
+    cmd!(sh, "{eslint} --max-warnings 0 --config {settings}")
+        .args(&files)
+        .run()?;
     let modules = [
         "--target",
         "es2022",
