@@ -16,7 +16,6 @@ use tempfile::TempDir;
 
 use crate::{Outcome, Process, Stage, kpx_trace, run};
 
-const KERNEL_PACKAGE: &str = "linux-image-cloud-amd64";
 const MPICH_TOOLS: [&str; 2] = ["/usr/bin/mpirun.mpich", "/usr/bin/hydra_pmi_proxy"];
 /// The C library loads this one by itself, when a thread is cancelled.
 const UNLISTED_LIBRARY: &str = "/lib/x86_64-linux-gnu/libgcc_s.so.1";
@@ -82,11 +81,19 @@ impl Guest {
     }
 
     fn lay_out(&self, root: &Path, stage: &Stage) {
-        let place = |from: &Path, to: &Path| {
-            let to = root.join(to.strip_prefix("/").expect("an absolute path"));
-            fs::create_dir_all(to.parent().expect("a folder")).expect("create a folder");
-            fs::copy(from, &to).unwrap_or_else(|e| panic!("copy {}: {e}", from.display()));
+        let room_for = |path: &Path| {
+            let inside = root.join(path.strip_prefix("/").expect("an absolute path"));
+            fs::create_dir_all(inside.parent().expect("a folder")).expect("create a folder");
+            inside
         };
+        let place = |from: &Path, to: &Path| {
+            fs::copy(from, room_for(to)).unwrap_or_else(|e| panic!("copy {}: {e}", from.display()));
+        };
+        // First, so that it does not depend on the folders that the programs happen to need.
+        run(Command::new("cp")
+            .arg("-aT")
+            .arg(stage.folder())
+            .arg(room_for(stage.folder())));
         let tracer = PathBuf::from(kpx_trace().get_program());
         let mut files = BTreeSet::from([PathBuf::from(UNLISTED_LIBRARY)]);
         files.extend(self.programs.iter().cloned());
@@ -101,10 +108,6 @@ impl Guest {
         place("/bin/busybox".as_ref(), "/bin/busybox".as_ref());
         place(&crate::source("guest-init"), "/init".as_ref());
         symlink("busybox", root.join("bin/sh")).expect("link the shell");
-        run(Command::new("cp")
-            .args(["-a", "--parents"])
-            .arg(stage.folder())
-            .arg(root));
         fs::set_permissions(root, PermissionsExt::from_mode(0o755)).expect("open the root");
     }
 
@@ -147,23 +150,11 @@ fn libraries_of(program: &Path) -> Vec<PathBuf> {
     paths.map(PathBuf::from).collect()
 }
 
-/// Unpacks Debian's kernel beside the test programs, once. Installing it would alter the host's boot.
 fn kernel() -> PathBuf {
-    if let Some(kernel) = env::var_os("KPX_GUEST_KERNEL") {
-        return kernel.into();
-    }
-    let executable = env::current_exe().expect("find the running executable");
-    let kernel = executable.with_file_name("guest-vmlinuz");
-    if !kernel.exists() {
-        let folder = TempDir::new_in(executable.with_file_name("")).expect("create a folder");
-        let fetch = r#"apt-get -qq download "$(apt-cache depends "$0" | awk '/Depends/ { print $2; exit }')"
-            dpkg-deb --fsys-tarfile ./*.deb | tar -x ./boot
-            mv boot/vmlinuz-* "$1""#;
-        let mut shell = Command::new("sh");
-        run(shell
-            .args(["-ec", fetch, KERNEL_PACKAGE])
-            .arg(&kernel)
-            .current_dir(folder.path()));
-    }
-    kernel
+    let cache = env::var_os("KPX_CACHE").map(PathBuf::from);
+    let cache = cache.or_else(|| Some(env::home_dir()?.join(".cache/kpx-dev")));
+    let kernel = env::var_os("KPX_GUEST_KERNEL").map(PathBuf::from);
+    (kernel.or_else(|| Some(cache?.join("guest-vmlinuz"))))
+        .filter(|kernel| kernel.is_file())
+        .expect("the guest has no kernel; `cargo xtask test` fetches Debian's")
 }

@@ -13,6 +13,7 @@ use crate::workspace;
 /// The linker reads rustc's bitcode, so this follows the LLVM of the workspace's `rust-version`.
 const LLVM: &str = "22";
 const BPF_LINKER: &str = "0.13.0";
+const GUEST_KERNEL: &str = "linux-image-cloud-amd64";
 
 /// The words that run as root the variables and the command that follow them.
 fn root_prefix() -> &'static [&'static str] {
@@ -69,20 +70,51 @@ pub fn packages(sh: &Shell, wanted: &[&str]) -> Result<()> {
     }
     let names = missing.join(" ");
     eprintln!("Installing Debian packages: {names}");
-    let apt = || {
-        as_root(sh)
-            .args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"])
-            .args(["-o", "DPkg::Lock::Timeout=300", "-o", "Acquire::Retries=3"])
-    };
-    // One unreachable source fails the update, though the others may have all that we need.
-    if let Err(error) = apt().arg("update").run() {
-        eprintln!("warning: {error}");
-    }
-    let install = apt().args(["install", "--yes", "--no-install-recommends"]);
+    update_package_lists(sh);
+    let install = apt_get(as_root(sh)).args(["install", "--yes", "--no-install-recommends"]);
     install
         .args(missing)
         .run()
         .with_context(|| format!("cannot install {names}"))
+}
+
+fn apt_get(env: Cmd<'_>) -> Cmd<'_> {
+    env.args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"])
+        .args(["-o", "DPkg::Lock::Timeout=300", "-o", "Acquire::Retries=3"])
+}
+
+/// One unreachable source fails the update, though the others may have all that we need.
+fn update_package_lists(sh: &Shell) {
+    if let Err(error) = apt_get(as_root(sh)).arg("update").run() {
+        eprintln!("warning: {error}");
+    }
+}
+
+/// Unpacks Debian's kernel into the cache. Installing it would alter the host's boot.
+pub fn guest_kernel(sh: &Shell) -> Result<()> {
+    let cache = sh.create_dir(workspace::cache_dir()?)?;
+    let (kernel, work) = (cache.join("guest-vmlinuz"), cache.join("guest-kernel"));
+    if kernel.is_file() {
+        return Ok(());
+    }
+    ensure!(
+        on_path("apt-get"),
+        "cannot fetch Debian's kernel without apt-get; name another in KPX_GUEST_KERNEL"
+    );
+    eprintln!("Fetching Debian's kernel into {}", cache.display());
+    update_package_lists(sh);
+    let needs = cmd!(sh, "env LC_ALL=C apt-cache depends {GUEST_KERNEL}").read()?;
+    let package = (needs.lines())
+        .find_map(|line| line.trim().strip_prefix("Depends: "))
+        .with_context(|| format!("apt does not know {GUEST_KERNEL}"))?;
+    sh.remove_path(&work)?;
+    let _inside = sh.push_dir(sh.create_dir(&work)?);
+    apt_get(sh.cmd("env")).args(["download", package]).run()?;
+    let archive = sh.read_dir(".")?;
+    cmd!(sh, "dpkg-deb --extract {archive...} .").run()?;
+    let release = package.trim_start_matches("linux-image-");
+    std::fs::rename(work.join(format!("boot/vmlinuz-{release}")), kernel)?;
+    Ok(sh.remove_path(&work)?)
 }
 
 pub fn packages_listed_in(sh: &Shell, file: &str) -> Result<()> {

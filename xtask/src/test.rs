@@ -62,7 +62,13 @@ fn end_to_end_tests(sh: &Shell, all_mpi: bool, filter: Option<&str>) -> Result<(
         ("KPX_PYTHON", setup::test_python(sh)?.into()),
         // insta would ask Cargo, which root may not have.
         ("INSTA_WORKSPACE_ROOT", workspace::root().into()),
+        ("KPX_CACHE", workspace::cache_dir()?.into()),
     ];
+    match env::var_os("KPX_GUEST_KERNEL") {
+        Some(kernel) => variables.push(("KPX_GUEST_KERNEL", kernel)),
+        // Without it only the guest's tests fail.
+        None => setup::guest_kernel(sh).unwrap_or_else(|error| eprintln!("warning: {error:#}")),
+    }
     if all_mpi {
         let install = |(folder, package)| setup::conda_prefix(sh, folder, package);
         let prefixes: Result<Vec<_>> = OTHER_MPIS.into_iter().map(install).collect();
