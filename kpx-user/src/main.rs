@@ -4,6 +4,7 @@ mod analysis;
 mod cli;
 mod cluster;
 mod collect;
+mod decode;
 mod job;
 mod probes;
 mod recording;

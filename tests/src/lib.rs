@@ -17,6 +17,7 @@ mod cluster;
 mod guest;
 mod job;
 mod mpi;
+pub mod perf_data;
 mod process;
 mod program;
 mod report;

@@ -145,6 +145,7 @@ pub struct Analysis {
     /// Hosts without a recording, and why.
     pub(super) lost_hosts: Vec<(String, String)>,
     pub(super) waits: Waits,
+    pub(super) memory: super::memory::Memory,
     /// The totals hold only what came after this.
     pub(super) forgotten_ns: u64,
 }
@@ -265,6 +266,9 @@ impl Analysis {
                 connections.insert((it.inode, it.since_ns), it);
             }
             Content::Usage(usage) => self.process(usage.process).usage = usage,
+            Content::MemorySource(source) => self.memory.take_source(source),
+            Content::DataObject(object) => self.memory.take_object(object),
+            Content::MemorySamples(samples) => self.memory.take_samples(&samples),
             Content::CpuTimes(_)
             | Content::Clock(_)
             | Content::Communicator(_)

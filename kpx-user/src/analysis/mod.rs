@@ -13,6 +13,7 @@ mod fold;
 pub mod hosts;
 pub mod live;
 pub mod locks;
+pub mod memory;
 pub mod network;
 mod off_cpu;
 pub mod openmp;

@@ -38,12 +38,20 @@ pub struct Report {
     pub locks: Vec<Lock>,
     pub blocked: Vec<Blocked>,
     pub network: Network,
+    pub memory: Option<super::memory::results::MemoryReport>,
     pub shed: Vec<Shed>,
     pub samples: SampleCounts,
     #[serde(flatten)]
     pub profile: Profile,
     #[serde(flatten)]
     pub waits: WaitReport,
+}
+
+impl Report {
+    /// Such a report has memory samples and nothing else.
+    pub fn is_imported(&self) -> bool {
+        self.memory.as_ref().is_some_and(|it| it.is_imported())
+    }
 }
 
 /// Shares of the run time, except where named otherwise.
@@ -111,6 +119,10 @@ pub enum FindingKind {
     Serialization,
     SmallMessages,
     Polling,
+    FalseSharing,
+    TrueSharing,
+    DramContention,
+    NumaImbalance,
 }
 
 #[derive(Serialize)]

@@ -106,9 +106,11 @@ impl Analysis {
             ranks,
             call_sites,
             waits: Default::default(),
+            memory: None,
         };
         self.waits.add_to(&mut report, &totals, window, catalog);
         hosts::blame_slow_hosts(&mut report);
+        self.add_memory(&mut report, &totals, window);
         report
     }
 

@@ -4,6 +4,7 @@ mod cluster;
 mod compare;
 mod export;
 mod hosts;
+mod import;
 mod output;
 mod progress;
 mod recordings;
@@ -50,6 +51,8 @@ enum Command {
     Compare(compare::Options),
     /// Write a recording in the format of another tool
     Export(export::Options),
+    /// Make a recording of the memory samples in a perf.data file
+    Import(import::Options),
     /// Say where every rank of a job is now, and whom it waits for
     Stuck(stuck::Options),
     /// Attach on every host of a job, through Slurm or ssh
@@ -66,6 +69,7 @@ pub fn run() -> Result<ExitCode> {
         Some(Command::Top(options)) => top::run(&options),
         Some(Command::Compare(options)) => compare::run(&options),
         Some(Command::Export(options)) => export::run(&options),
+        Some(Command::Import(options)) => import::run(&options),
         Some(Command::Stuck(options)) => stuck::run(&options),
         Some(Command::Cluster(options)) => cluster::run(&options),
         Some(Command::Agent(options)) => cluster::run_agent(&options),

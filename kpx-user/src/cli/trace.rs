@@ -81,6 +81,9 @@ pub struct Limits {
     /// Count the executions of functions or of a source line; repeatable
     #[arg(long, value_name = "GLOB|FILE:LINE")]
     count: Vec<String>,
+    /// Look for false sharing, DRAM contention and misplaced NUMA pages
+    #[arg(long)]
+    memory: bool,
     /// Use return probes where screening finds them safe, or never
     #[arg(long, value_enum, value_name = "WHEN", default_value = "auto")]
     return_probes: ReturnProbes,
@@ -96,6 +99,7 @@ impl Limits {
         Request {
             budget: (!self.exact).then_some(self.budget),
             count: self.count.clone(),
+            memory: self.memory,
             never_return_probes: self.return_probes == ReturnProbes::Never,
             max_bytes: self.max_size,
             without: self.without.clone(),

@@ -3,6 +3,7 @@
 mod budget;
 mod flushing;
 mod loading;
+mod memory;
 
 use anyhow::Result;
 use kpx_common::events::{Header, kind};
@@ -58,6 +59,8 @@ pub struct Collector {
     naming_ns: u64,
     blind: budget::Blindness,
     cuts: u64,
+    /// With `--memory`.
+    instruments: Option<memory::Instruments>,
 }
 
 impl Collector {
@@ -81,7 +84,7 @@ impl Collector {
             ..recording::Header::default()
         };
         let (sink, classic) = (Sink::new(request.max_bytes, uplink), probes.are_classic());
-        Ok(Self {
+        let mut collector = Self {
             probes,
             rings,
             placer: Placer::new(costs, classic),
@@ -96,6 +99,7 @@ impl Collector {
                 frames: Vec::new(),
                 shedding: Shedding::default(),
                 has_had_ranks: false,
+                memory: None,
             },
             processes: FxHashMap::default(),
             last_process: 0,
@@ -108,7 +112,12 @@ impl Collector {
             naming_ns: 0,
             warned: FxHashSet::default(),
             setup_ns: 0,
-        })
+            instruments: None,
+        };
+        if request.memory {
+            collector.prepare_memory()?;
+        }
+        Ok(collector)
     }
 
     /// Starts watching a process that exists already. Returns whether it is new and alive.
@@ -139,6 +148,7 @@ impl Collector {
         process.forked_from_rank = time_ns != 0
             && parent
                 .is_some_and(|parent| parent.forked_from_rank || parent.target.library.is_some());
+        process.memory.atlas.blocks.follow(&self.tools.shedding, 0);
         self.processes.entry(pid).or_insert(process)
     }
 
@@ -173,6 +183,7 @@ impl Collector {
     /// Places the probes, and starts the clock.
     pub fn begin(&mut self, recording: recording::Target) -> Result<()> {
         self.probes.start_sampling(self.header.sample_period_ns)?;
+        self.begin_memory();
         self.arrange();
         for process in self.processes.values_mut() {
             process.examine_sleepers(usize::MAX, &mut self.tools);
@@ -257,6 +268,7 @@ impl Collector {
         if self.loaded_at_ns.is_some() {
             self.survey_stale();
         }
+        self.look_at_memory();
         self.govern();
         if self.disarranged {
             self.arrange();
@@ -266,6 +278,7 @@ impl Collector {
 
     /// Returns whether a ring has more.
     fn drain(&mut self) -> bool {
+        self.drain_hardware();
         let mut rings = std::mem::take(&mut self.rings);
         let mut more = false;
         for ring in &mut rings {
@@ -279,6 +292,11 @@ impl Collector {
             more |= taken == TURN_EVENTS;
         }
         self.rings = rings;
+        if !more && self.instruments.is_some() {
+            for process in self.processes.values_mut() {
+                process.take_pending(u64::MAX, &self.costs, &mut self.tools);
+            }
+        }
         more
     }
 
@@ -300,6 +318,7 @@ impl Collector {
         let Some(process) = self.processes.get_mut(&pid) else {
             return;
         };
+        process.take_pending(time_ns, &self.costs, &mut self.tools);
         match header.kind {
             kind::EXEC | kind::LIBRARY_LOAD => {
                 if header.kind == kind::EXEC {

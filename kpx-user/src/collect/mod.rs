@@ -6,12 +6,15 @@ pub mod callee;
 mod collector;
 mod count_targets;
 mod counters;
+mod dram;
 mod event;
 mod futexes;
 mod host;
+pub mod import;
 pub mod inspect;
 mod ledger;
 mod loops;
+mod memory;
 mod mpi;
 mod network;
 mod off_cpu;
@@ -40,6 +43,7 @@ pub struct Request {
     /// A fraction of the run time; `None` never sheds a probe.
     pub budget: Option<f64>,
     pub count: Vec<String>,
+    pub memory: bool,
     pub never_return_probes: bool,
     /// The size at which the recording stops taking single calls.
     pub max_bytes: u64,

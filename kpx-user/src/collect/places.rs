@@ -38,6 +38,8 @@ pub struct Places {
     objects: FxHashSet<ObjectId>,
     locations: FxHashMap<(Option<ObjectId>, u64), u32>,
     script_lines: FxHashMap<SourceFrame, u32>,
+    /// By path.
+    absent_objects: FxHashMap<String, ObjectId>,
     last_location: u32,
     /// Keyed by the frame with an id of 0.
     frames: FxHashMap<Frame, u32>,
@@ -77,6 +79,7 @@ impl Places {
             objects: FxHashSet::default(),
             locations: FxHashMap::default(),
             script_lines: FxHashMap::default(),
+            absent_objects: FxHashMap::default(),
             last_location: 0,
             frames: FxHashMap::default(),
             last_frame: 0,
@@ -133,6 +136,24 @@ impl Places {
             }
             self.queries.push(query);
         }
+        id
+    }
+
+    /// For code in a file that cannot be read. Such files count down from the highest id.
+    pub fn absent_location(&mut self, path: &str, offset: u64, sink: &mut Sink) -> u32 {
+        let object = self.absent_objects.get(path).copied().unwrap_or_else(|| {
+            let id = u32::MAX - self.absent_objects.len() as u32;
+            self.absent_objects.insert(path.to_owned(), ObjectId(id));
+            sink.put(Content::Object(recording::Object {
+                id,
+                path: path.to_owned(),
+                build_id: Vec::new(),
+            }));
+            ObjectId(id)
+        });
+        let known = self.locations.get(&(Some(object), offset)).copied();
+        let id = known.unwrap_or_else(|| self.new_location(object.0, offset, sink));
+        self.locations.insert((Some(object), offset), id);
         id
     }
 

@@ -1,6 +1,7 @@
 //! Folds one process's events into records.
 
 mod calls;
+mod memory;
 mod sampling;
 mod scheduling;
 
@@ -16,6 +17,7 @@ use super::blocking;
 use super::event::{self, decode};
 use super::futexes::Futexes;
 use super::ledger::{Cpu, Instrument, Ledger};
+use super::memory::Memory;
 use super::mpi::CallBook;
 use super::network::Connections;
 use super::stacks::{Code, Tools};
@@ -37,6 +39,7 @@ pub struct Process {
     pub target: Target,
     pub books: Books,
     pub teams: Teams,
+    pub memory: Memory,
     pub threads: FxHashMap<u32, Thread>,
     /// Its mappings have to be read again.
     pub stale: bool,
@@ -78,6 +81,7 @@ impl Process {
             },
             hits: BTreeMap::new(),
             teams: Teams::default(),
+            memory: Memory::default(),
             cpu_samples: BTreeMap::new(),
             wait_stacks: FxHashMap::default(),
             futexes: Futexes::default(),
@@ -169,6 +173,12 @@ impl Process {
                     .total_ns();
                 return Some((function, self.owe_probe(header, cost_ns)?));
             }
+            kind::ALLOCATOR => {
+                return Some((
+                    function,
+                    self.take_allocation(&decode(bytes), costs, tools)?,
+                ));
+            }
             kind::SOCKET_CALLS => {
                 let cost_ns = u64::from(header.detail) * costs.tracepoint_ns;
                 return Some((FunctionId::NETWORK, self.owe_probe(header, cost_ns)?));
@@ -227,6 +237,10 @@ impl Process {
 
     pub fn note_loss(&mut self, events: u64, time_ns: u64, tools: &mut Tools) {
         self.interval.lost_events += events;
+        let blocks = &mut self.memory.atlas.blocks;
+        for table in [&mut blocks.heap, &mut blocks.mapped] {
+            table.seen_since_ns = table.seen_since_ns.max(time_ns);
+        }
         self.books.calls.lose_track(true);
         self.books.calls.communicators.lose_track();
         self.adopt_threads(time_ns, tools);
@@ -266,6 +280,7 @@ impl Process {
         self.target = Target::new(pid);
         self.books.code = Code::new(pid);
         self.books.calls = CallBook::default();
+        self.memory.atlas.clear();
         (self.teams, self.futexes, self.wait_stacks) = Default::default();
         (self.stale, self.forked_from_rank, self.last_call) = (true, false, 0);
     }
@@ -336,6 +351,7 @@ impl Process {
         let cpus = std::mem::take(&mut self.cpu_samples).into_iter();
         interval.cpus = cpus.map(|(cpu, count)| CpuSamples { cpu, count }).collect();
         self.check_throttling(&interval, tools);
+        self.write_memory(tools);
         tools.sink.put(Content::Interval(interval));
     }
 

@@ -32,6 +32,8 @@ pub struct Tools {
     pub shedding: Shedding,
     /// Whether any process has loaded MPI, so that the others are mere launchers.
     pub has_had_ranks: bool,
+    /// With `--memory`.
+    pub memory: Option<super::memory::Shared>,
 }
 
 /// What is known of one instruction.

@@ -26,6 +26,22 @@ pub struct Loaded {
     pub code: Range<u64>,
 }
 
+impl Loaded {
+    /// From an executable mapping, and its offset in the file.
+    pub fn new(object: Arc<Object>, range: Range<u64>, offset: u64) -> Option<Self> {
+        let mapping = CodeMapping {
+            range,
+            offset,
+            path: "",
+        };
+        Some(Self {
+            bias: mapping.bias(&object.image)?,
+            object,
+            code: mapping.range,
+        })
+    }
+}
+
 #[derive(Clone, Default)]
 pub struct AddressSpace {
     /// In the order of their addresses.
@@ -122,11 +138,7 @@ impl<'a> CodeMapping<'a> {
             }
             path => objects.mapped(pid, &format!("{start:x}-{end:x}"), path)?,
         };
-        Some(Loaded {
-            bias: self.bias(&object.image)?,
-            object,
-            code: self.range,
-        })
+        Loaded::new(object, self.range, self.offset)
     }
 
     /// A mapping's first page may also hold the end of another segment, so its offset alone
@@ -160,6 +172,27 @@ pub fn read_memory(pid: i32, address: u64, buffer: &mut [u8]) -> usize {
         &[remote],
     )
     .unwrap_or(0)
+}
+
+/// The NUMA node of each address's page, if it has one. No page is moved or touched.
+pub fn page_nodes(pid: u32, addresses: &[u64]) -> impl Iterator<Item = Option<u32>> + use<> {
+    let mut nodes = vec![-1_i32; addresses.len()];
+    let (count, stay) = (addresses.len(), std::ptr::null::<i32>());
+    if count > 0 {
+        // SAFETY: both arrays have `count` elements, and without target nodes the call only reports.
+        unsafe {
+            libc::syscall(
+                libc::SYS_move_pages,
+                pid,
+                count,
+                addresses.as_ptr(),
+                stay,
+                nodes.as_mut_ptr(),
+                0,
+            )
+        };
+    }
+    nodes.into_iter().map(|node| node.try_into().ok())
 }
 
 #[cfg(test)]

@@ -147,6 +147,17 @@ impl Image {
         })
     }
 
+    /// The variables that are not thread-local. One that is in both tables comes twice.
+    pub fn variables(&self) -> impl Iterator<Item = Symbol> {
+        let symbols = self
+            .symbol_tables()
+            .into_iter()
+            .flat_map(|table| table.iter());
+        (symbols.filter(|it| it.st_type() == elf::STT_OBJECT))
+            .filter_map(definition)
+            .filter(|it| it.size > 0)
+    }
+
     /// The names of what starts at `address`. This passes every symbol.
     pub fn names_at(&self, address: u64) -> impl Iterator<Item = &str> {
         self.symbol_tables().into_iter().flat_map(move |table| {
@@ -326,7 +337,7 @@ impl Image {
         relocations
     }
 
-    fn unwind_entry_at(&self, address: u64) -> Option<Range<u64>> {
+    pub fn unwind_entry_at(&self, address: u64) -> Option<Range<u64>> {
         let (frames_address, frames) = self.section(".eh_frame")?;
         let frames = gimli::EhFrame::new(frames, gimli::LittleEndian);
         let bases = gimli::BaseAddresses::default().set_eh_frame(frames_address);
@@ -349,7 +360,7 @@ impl Image {
 }
 
 /// Maps a file that its owner may truncate: a page that is gone then reads as zeros.
-fn map(file: &File) -> std::io::Result<Mmap> {
+pub fn map(file: &File) -> std::io::Result<Mmap> {
     static HANDLER: Once = Once::new();
     HANDLER.call_once(|| {
         let handler = SigHandler::SigAction(replace_lost_page);

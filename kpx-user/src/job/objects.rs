@@ -79,11 +79,20 @@ impl Objects {
     /// The ELF file behind the mapping that `/proc/PID/map_files` calls `mapping`.
     pub(super) fn mapped(&mut self, pid: i32, mapping: &str, path: &str) -> Option<Arc<Object>> {
         let located = locate(&format!("/proc/{pid}/map_files/{mapping}"))?;
+        self.open(&located, path, pid)
+    }
+
+    /// The ELF file that the tracer itself sees at a path.
+    pub fn at_path(&mut self, path: &str) -> Option<Arc<Object>> {
+        self.open(&locate(path)?, path, std::process::id() as i32)
+    }
+
+    fn open(&mut self, located: &File, path: &str, pid: i32) -> Option<Arc<Object>> {
         let identity = identity(located.metadata().ok()?);
         if let Some(known) = self.files.get(&identity) {
             return Some(known.clone());
         }
-        let file = open_regular(&located)?;
+        let file = open_regular(located)?;
         let object = Arc::new(Object {
             id: self.next_id(),
             path: path.strip_suffix(" (deleted)").unwrap_or(path).to_owned(),

@@ -1,5 +1,6 @@
 //! Loads the probes, decides where they go, attaches them and governs their cost.
 
+pub mod allocators;
 mod btf;
 pub mod calibration;
 mod classic;
@@ -10,8 +11,10 @@ pub mod loader;
 
 pub mod placement;
 pub mod placer;
+pub mod pmu;
 mod programs;
 mod sites;
+pub mod watchpoint;
 
 pub use kernel::{Feature, check_privileges};
 pub use sites::CounterSite;

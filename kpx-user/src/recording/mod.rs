@@ -1,5 +1,6 @@
 //! The records of `proto/recording.proto`, and the MCAP file that holds them.
 
+pub mod memory;
 pub mod merge;
 mod pipeline;
 mod reader;
@@ -10,10 +11,6 @@ pub use records::record::Content;
 pub use records::*;
 pub use writer::{Target, Writer};
 
-#[expect(
-    clippy::large_enum_variant,
-    reason = "records are moved a batch at a time"
-)]
 mod records {
     include!(concat!(env!("OUT_DIR"), "/kpx.rs"));
 }

@@ -10,6 +10,7 @@ use super::Content;
 /// this much memory.
 const MOST_BATCH_BYTES: usize = 16 << 20;
 const CALL_BYTES: usize = 16;
+const MEMORY_SAMPLE_BYTES: usize = 84;
 const RECORD_BYTES: usize = 1024;
 
 pub trait Carries: Send {
@@ -33,6 +34,9 @@ pub fn pipeline<Item: Carries, End: Send>(
             bytes += match item.record() {
                 Some(Content::Progress(_)) => MOST_BATCH_BYTES,
                 Some(Content::Calls(calls)) => RECORD_BYTES + CALL_BYTES * calls.call.len(),
+                Some(Content::MemorySamples(it)) => {
+                    RECORD_BYTES + MEMORY_SAMPLE_BYTES * it.gap_ns.len()
+                }
                 _ => RECORD_BYTES,
             };
             batch.push(item);

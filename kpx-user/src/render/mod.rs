@@ -7,6 +7,7 @@ pub mod format;
 mod hosts;
 pub mod html;
 mod kernel;
+mod memory;
 mod overview;
 mod profile;
 pub mod stuck;
@@ -27,6 +28,7 @@ pub fn text(report: &Report) -> String {
     calls::write(&mut out, report, TOP_ROWS);
     threads::write(&mut out, report, TOP_ROWS);
     kernel::write(&mut out, report, TOP_ROWS);
+    memory::write(&mut out, report, TOP_ROWS);
     profile::write(&mut out, &report.profile, TOP_ROWS);
     overview::write_notes(&mut out, report);
     out

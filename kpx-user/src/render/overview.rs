@@ -18,6 +18,9 @@ pub fn write(out: &mut String, report: &Report) {
     if !report.complete {
         line(out, "This report is partial; see the warnings at its end.");
     }
+    if report.is_imported() {
+        return write_findings(out, report);
+    }
     let efficiency = report.efficiency;
     let Some(parallel) = efficiency.parallel else {
         return line(out, "\nThe trace holds no time of any rank.");
@@ -62,6 +65,10 @@ pub fn write(out: &mut String, report: &Report) {
     for part in &Times::PARTS {
         write_part(out, report, part);
     }
+    write_findings(out, report);
+}
+
+fn write_findings(out: &mut String, report: &Report) {
     line(out, "");
     for (number, finding) in (1..).zip(&report.findings) {
         line(
@@ -101,6 +108,10 @@ pub fn title(kind: FindingKind) -> &'static str {
         FindingKind::Serialization => "Serialization",
         FindingKind::SmallMessages => "Sending many small messages",
         FindingKind::Polling => "Polling",
+        FindingKind::FalseSharing => "False sharing",
+        FindingKind::TrueSharing => "True sharing",
+        FindingKind::DramContention => "Contention for DRAM",
+        FindingKind::NumaImbalance => "Placement on NUMA nodes",
     }
 }
 
@@ -109,6 +120,16 @@ pub fn headline(report: &Report) -> String {
 }
 
 pub fn facts(report: &Report) -> [String; 4] {
+    if let Some(memory) = report.memory.as_ref().filter(|it| it.is_imported()) {
+        let host = plain(report.hosts.first().map_or("", |host| &host.name));
+        let samples = format!("{} samples", count(memory.counts.samples));
+        return [
+            host,
+            seconds(report.elapsed_s),
+            samples,
+            "imported from perf".to_owned(),
+        ];
+    }
     let hosts: Vec<_> = report
         .hosts
         .iter()
@@ -208,6 +229,12 @@ pub fn write_notes(out: &mut String, report: &Report) {
 }
 
 pub fn notes(report: &Report) -> Vec<String> {
+    let warning = |text: &String| format!("Warning: {}.", plain(text).trim_end_matches('.'));
+    let warnings = report.warnings.iter().map(warning);
+    if report.is_imported() {
+        let origin = "perf took the samples, so there are no ranks, calls or times of threads.";
+        return warnings.chain([origin.to_owned()]).collect();
+    }
     let mut notes = Vec::new();
     let overhead = &report.overhead;
     let budget = overhead.budget.map_or_else(
@@ -268,11 +295,6 @@ pub fn notes(report: &Report) -> Vec<String> {
             plain(reason)
         ));
     }
-    for warning in &report.warnings {
-        notes.push(format!(
-            "Warning: {}.",
-            plain(warning).trim_end_matches('.')
-        ));
-    }
+    notes.extend(warnings);
     notes
 }

@@ -265,6 +265,7 @@ impl FunctionId {
     pub const KMP_FORK: Self = Self(MAX_FUNCTIONS as u16 - 3);
     /// The allocators: `malloc` and its kin, and `mmap` and `mremap`.
     pub const HEAP: Self = Self(MAX_FUNCTIONS as u16 - 6);
+    pub const MAPPINGS: Self = Self(MAX_FUNCTIONS as u16 - 5);
     /// Families of tracepoints.
     pub const SCHEDULER: Self = Self(MAX_FUNCTIONS as u16 - 2);
     pub const NETWORK: Self = Self(MAX_FUNCTIONS as u16 - 1);

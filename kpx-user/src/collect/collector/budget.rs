@@ -123,6 +123,7 @@ impl Collector {
         }
         for process in self.processes.values_mut() {
             process.books.calls.communicators.is_paused = after.shut;
+            process.memory.atlas.blocks.follow(after, monotonic_ns());
         }
         let shed_forks = after.shed().any(FunctionId::is_fork);
         if shed_forks {
@@ -148,6 +149,8 @@ impl Collector {
             shed_network: after.is_shed(FunctionId::NETWORK) || !self.probes.see_sockets(),
             shed_forks,
             lacks_network: !self.probes.see_sockets(),
+            shed_allocations: after.is_shed(FunctionId::HEAP)
+                || after.is_shed(FunctionId::MAPPINGS),
         }));
 
         let unseen = || {

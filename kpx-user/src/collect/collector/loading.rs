@@ -38,6 +38,7 @@ impl Collector {
                 self.disarranged |= self.counters.assign(process, &mut self.tools);
             }
         }
+        self.assign_allocators(&surveyed);
         if self.header.start_ns != 0 {
             if self.disarranged {
                 self.arrange();

@@ -58,6 +58,7 @@ impl Process {
         let mut frames = std::mem::take(&mut tools.frames);
         let complete = tools.unwinder.unwind(space, &snapshot, &mut frames);
         let reading = self.read_stack(&frames, complete);
+        self.sample_memory(sample, &frames, &reading, tools);
         self.book_sample(sample, &frames, reading, tools);
         tools.frames = frames;
     }

@@ -12,6 +12,7 @@ enum Probe {
     Network,
     Forks,
     SocketTracepoints,
+    Allocations,
 }
 
 #[derive(Default)]
@@ -30,6 +31,7 @@ fn probes(change: &Coverage) -> Vec<Probe> {
         (change.shed_network, Probe::Network),
         (change.shed_forks, Probe::Forks),
         (change.lacks_network, Probe::SocketTracepoints),
+        (change.shed_allocations, Probe::Allocations),
     ];
     (change.shed_calls.iter().copied().map(Probe::Call))
         .chain(change.shed_counters.iter().copied().map(Probe::Counter))
@@ -63,6 +65,7 @@ impl Union {
                     Probe::Network => all.shed_network = true,
                     Probe::Forks => all.shed_forks = true,
                     Probe::SocketTracepoints => all.lacks_network = true,
+                    Probe::Allocations => all.shed_allocations = true,
                 }
             }
             if all != self.last {

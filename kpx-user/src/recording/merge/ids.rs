@@ -112,6 +112,10 @@ impl Own {
                 .location
                 .iter_mut()
                 .for_each(|it| look_up(&self.locations, it)),
+            Content::DataObject(it) => look_up(&self.frames, &mut it.frame),
+            Content::MemorySamples(it) => {
+                (it.frame.iter_mut()).for_each(|it| look_up(&self.frames, it))
+            }
             Content::Timeline(it) => it
                 .sample_frame
                 .iter_mut()
@@ -166,7 +170,10 @@ fn process_of(record: &mut Content) -> Option<&mut u32> {
         Content::Timeline(it) => &mut it.process,
         Content::Membership(it) => &mut it.process,
         Content::Birth(it) => &mut it.process,
+        Content::DataObject(it) => &mut it.process,
+        Content::MemorySamples(it) => &mut it.process,
         Content::Header(_)
+        | Content::MemorySource(_)
         | Content::Object(_)
         | Content::Location(_)
         | Content::Source(_)

@@ -9,6 +9,7 @@ pub fn translate(record: &mut Content, mapping: &Mapping) {
         Content::Header(it) => map(&mut it.start_ns),
         Content::Interval(it) => [&mut it.from_ns, &mut it.to_ns].into_iter().for_each(map),
         Content::Birth(it) => [&mut it.from_ns, &mut it.to_ns].into_iter().for_each(map),
+        Content::MemorySamples(it) => map(&mut it.start_ns),
         Content::Mark(it) => map(&mut it.time_ns),
         Content::Coverage(it) => map(&mut it.time_ns),
         Content::Progress(it) => it

@@ -4,6 +4,7 @@
 
 mod calls;
 mod flames;
+mod memory;
 mod overview;
 mod phases;
 mod profile;
@@ -59,6 +60,7 @@ const SECTIONS: &[fn(&Run) -> Option<Section>] = &[
     threads::regions,
     threads::locks,
     threads::system,
+    memory::section,
     flames::section,
     profile::section,
     source::section,

@@ -39,10 +39,10 @@ pub fn first_screen(run: &Run, sections: &[Section]) -> Markup {
             p.warning { "There are " a href="#about" { "warnings about this trace" } "." }
         }
         div.columns {
-            div {
+            @if !report.is_imported() { div {
                 div.card #efficiency { h3 { "Efficiency " (widgets::basis(report, "efficiency")) } (tree(report)) }
                 div.card { h3 { "Where the time went" } (breakdown(report)) }
-            }
+            } }
             div {
                 div.card #findings {
                     h3 { "Findings, the costliest first" }
@@ -60,6 +60,9 @@ pub fn first_screen(run: &Run, sections: &[Section]) -> Markup {
 }
 
 fn verdict(report: &Report) -> Markup {
+    if report.is_imported() {
+        return Markup::default();
+    }
     let Some(parallel) = report.efficiency.parallel else {
         return html! { p.verdict { "The trace holds no time of any rank." } };
     };
@@ -180,6 +183,9 @@ fn evidence(kind: FindingKind) -> &'static [&'static str] {
         Kind::SmallMessages | Kind::Polling => &["calls", "traffic"],
         Kind::ThreadImbalance | Kind::SerialSection | Kind::OpenmpOverhead => {
             &["regions", "ranks", "flames"]
+        }
+        Kind::FalseSharing | Kind::TrueSharing | Kind::DramContention | Kind::NumaImbalance => {
+            &["memory"]
         }
         Kind::LockContention => &["locks", "regions", "flames"],
         Kind::CpuContention | Kind::CpuThrottling | Kind::Migration | Kind::TcpWithinHost => {

@@ -45,7 +45,7 @@ impl Certainty {
         html! { span.estimate title=(meaning) { (sign) (text) } }
     }
 
-    fn cell(self, value: Option<f64>, text: impl FnOnce(f64) -> String) -> Cell {
+    pub fn cell(self, value: Option<f64>, text: impl FnOnce(f64) -> String) -> Cell {
         let content = match value {
             None => html! { span.none title="not measured" { "?" } },
             Some(0.0) => html! { span.none { "0" } },
@@ -164,7 +164,7 @@ pub fn place(run: &Run, file: Option<&str>, line: Option<u32>) -> Markup {
     linked(run, file, line, html! { (wording::place(file, line)) })
 }
 
-fn linked(run: &Run, file: Option<&str>, line: Option<u32>, text: Markup) -> Markup {
+pub fn linked(run: &Run, file: Option<&str>, line: Option<u32>, text: Markup) -> Markup {
     match super::source::anchor(run, file, line) {
         Some(anchor) => html! { a href={ "#" (anchor) } { (text) } },
         None => text,

@@ -11,6 +11,7 @@ mod empty_probe;
 mod footprint;
 mod generated;
 mod job;
+mod memory;
 mod page;
 mod peers;
 mod recovery;
@@ -79,6 +80,10 @@ enum Benchmark {
     Cluster,
     /// The HTML report of 1,000 ranks and 10 million calls
     Page,
+    /// Slowdown with `--memory`
+    Memory,
+    /// The import and analysis of a million memory samples
+    MemoryAnalysis,
     /// Memory with 1,000 threads
     Crowd,
     /// 200 attaches to one job, a quarter of them ended by SIGKILL
@@ -109,6 +114,8 @@ impl Benchmark {
             Self::Outsider => threads::outsider(rounds),
             Self::Cluster => cluster::large_report(),
             Self::Page => page::large(rounds),
+            Self::Memory => memory::cost(rounds),
+            Self::MemoryAnalysis => memory::analysis(rounds),
             Self::Crowd => threads::crowd(),
             Self::Soak => soak::attach_cycles(),
             Self::LongTrace => soak::long_trace(),

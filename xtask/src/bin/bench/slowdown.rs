@@ -46,28 +46,36 @@ pub fn threads(rounds: usize) {
     steady("Context switches", Workload::Threads("switches"), rounds);
 }
 
-fn steady(name: &str, workload: Workload, rounds: usize) {
-    let job = workload.start(None);
+/// Measures the interval after a traced one, and gives the mean speed on both its sides.
+fn around(job: &Job, untraced: &mut Vec<Speed>) -> Speed {
+    let (before, after) = (
+        untraced[untraced.len() - 1],
+        job.speed_over(UNTRACED_SECONDS),
+    );
+    untraced.push(after);
+    Speed {
+        by_wall_clock: before.by_wall_clock.midpoint(after.by_wall_clock),
+        by_cpu_time: before.by_cpu_time.midpoint(after.by_cpu_time),
+    }
+}
+
+/// Prints the rows for each budget, and returns the untraced speeds.
+pub fn under_kpx(
+    name: &str,
+    job: &Job,
+    workload: Workload,
+    budgets: &[(f64, &[&str])],
+    rounds: usize,
+) -> Vec<Speed> {
     let mut untraced = vec![job.speed_over(UNTRACED_SECONDS)];
-    // Measures the interval after a traced one, and gives the mean speed on both its sides.
-    let around = |untraced: &mut Vec<Speed>| {
-        let (before, after) = (
-            untraced[untraced.len() - 1],
-            job.speed_over(UNTRACED_SECONDS),
-        );
-        untraced.push(after);
-        Speed {
-            by_wall_clock: before.by_wall_clock.midpoint(after.by_wall_clock),
-            by_cpu_time: before.by_cpu_time.midpoint(after.by_cpu_time),
-        }
-    };
-    for (budget, options) in BUDGETS {
+    for &(budget, options) in budgets {
         attempt(name, || {
             let round = |_| {
-                let trial = Trial::begin(&job, options);
+                let trial = Trial::begin(job, options);
                 let traced = job.speed_over(TRACED_SECONDS);
-                let mut costs = trial.end(&job);
-                let untraced = around(&mut untraced);
+                let mut costs = trial.end(job);
+                let untraced = around(job, &mut untraced);
+
                 // Other jobs' ranks spin while they wait for a preempted one, which counts as CPU time.
                 if let Workload::Sends { .. } = workload {
                     costs.in_rank = Some(untraced.by_cpu_time / traced.by_cpu_time - 1.0);
@@ -77,6 +85,12 @@ fn steady(name: &str, workload: Workload, rounds: usize) {
             kpx_rows(name, budget, &(0..rounds).map(round).collect::<Vec<_>>());
         });
     }
+    untraced
+}
+
+fn steady(name: &str, workload: Workload, rounds: usize) {
+    let job = workload.start(None);
+    let mut untraced = under_kpx(name, &job, workload, &BUDGETS, rounds);
     if let Workload::Threads(mode) = workload {
         let per_round = if mode == "switches" { 2.0 } else { 1.0 };
         let untraced: Vec<_> = untraced
@@ -98,7 +112,7 @@ fn steady(name: &str, workload: Workload, rounds: usize) {
         peer_row(
             name,
             "bpftrace",
-            around(&mut untraced).by_wall_clock,
+            around(&job, &mut untraced).by_wall_clock,
             &speeds,
         );
     });
@@ -269,7 +283,7 @@ fn peer_row(name: &str, peer: &str, untraced: f64, speeds: &[f64]) {
 }
 
 /// What the method makes of no tracer at all: each untraced interval against the one before.
-fn noise_row(name: &str, untraced: &[f64]) {
+pub fn noise_row(name: &str, untraced: &[f64]) {
     let changes: Vec<_> = untraced
         .windows(2)
         .map(|pair| pair[0] / pair[1] - 1.0)

@@ -1,0 +1,295 @@
+//! Finds the cache lines that went back and forth between cores, a batch of samples at a time.
+//!
+//! A *pair* is two accesses to a line within 5 ms, by threads on different CPUs, of which one writes.
+//! It is a *bounce* if the later thread had the line just before, too. Threads that take long turns
+//! make pairs, but no bounces:
+//!
+//! ```text
+//! shared   A B A B A B A B      7 pairs, 6 bounces
+//! in turn  A A A A B B B B      1 pair
+//! ```
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use rustc_hash::FxHashMap;
+
+use super::Tally;
+use super::results::SharingKind;
+use crate::recording::memory::{HIT_MODIFIED, LINE_BYTES, Origin, Row, SNOOPED};
+
+const PAIR_NS: u64 = 5_000_000;
+const BOUNCE_NS: u64 = 4 * PAIR_NS;
+/// How many of a line's earlier accesses are searched for a partner.
+const LOOK_BACK: usize = 48;
+/// A watchpoint sees every access, however rare. A thread that takes longer than this for so many
+/// is too seldom on the line to slow another.
+const BURST: usize = 4;
+const BURST_NS: u64 = 500_000;
+const MOST_EPISODES: usize = 20_000;
+const MOST_TOUCHES: usize = 256;
+
+/// The line, the verdict and the objects.
+pub type Key = (u64, SharingKind, Vec<u32>);
+
+/// What one thread did on a line to one variable or block.
+#[derive(Clone, Copy)]
+pub struct Touch {
+    pub offset: u64,
+    /// Equal to `offset` where widths are unknown.
+    pub end: u64,
+    pub writes: bool,
+    pub frame: u32,
+}
+
+/// The sum of the batches in which a line was shared in one way.
+#[derive(Default)]
+pub struct Episode {
+    pub tally: Tally,
+    pub frames: BTreeMap<u32, Tally>,
+    pub pairs: u64,
+    pub bounces: u64,
+    pub watched_bounces: u64,
+    pub modified_hits: u64,
+    /// Watchpoints, or the hardware, were in a position to confirm it.
+    pub was_examined: bool,
+    /// By thread, object and the start of the variable or block.
+    pub touches: BTreeMap<(u32, u32, u64), Touch>,
+}
+
+/// A line that its latest watch found to be shared.
+struct Confirmed {
+    key: Key,
+    /// With their objects.
+    blocks: BTreeSet<(u32, u32)>,
+    had_several_stalling: bool,
+}
+
+#[derive(Default)]
+pub struct Episodes {
+    pub all: BTreeMap<Key, Episode>,
+    confirmed: FxHashMap<u64, Confirmed>,
+}
+
+#[derive(Default)]
+struct Pairing {
+    /// By row.
+    is_paired: Vec<bool>,
+    pairs: u64,
+    bounces: u64,
+    watched_bounces: u64,
+}
+
+fn start_of(row: &Row) -> u64 {
+    row.address.wrapping_sub(row.offset)
+}
+
+fn has_several_threads<'a>(mut rows: impl Iterator<Item = &'a Row>) -> bool {
+    rows.next()
+        .is_some_and(|first| rows.any(|row| row.tid != first.tid))
+}
+
+fn sampled(rows: &[Row]) -> impl Iterator<Item = &Row> {
+    rows.iter().filter(|row| row.origin != Origin::Watch)
+}
+
+impl Episodes {
+    pub fn frames(&self) -> impl Iterator<Item = u32> {
+        let touches = self.all.values().flat_map(|it| it.touches.values());
+        touches.map(|touch| touch.frame)
+    }
+
+    /// The rows are accesses, in the order of their times.
+    pub fn take(&mut self, mut rows: Vec<Row>) {
+        rows.sort_by_cached_key(Row::line);
+        for rows in rows.chunk_by(|a, b| a.line() == b.line()) {
+            let was_watched = rows.iter().any(|row| row.origin == Origin::Watch);
+            if was_watched {
+                self.confirmed.remove(&rows[0].line());
+                self.take_line(&without_rare_hits(rows), true);
+            } else {
+                self.take_line(rows, false);
+            }
+        }
+    }
+
+    fn take_line(&mut self, rows: &[Row], was_watched: bool) {
+        let Some(line) = rows.first().map(Row::line) else {
+            return;
+        };
+        let may_be_shared = has_several_threads(rows.iter()) && rows.iter().any(Row::writes);
+        let pairing = if may_be_shared {
+            pair(rows)
+        } else {
+            Pairing::default()
+        };
+        let is_snooped = pairing.pairs > 0 && rows.iter().any(|row| row.flags & SNOOPED != 0);
+        if pairing.bounces == 0 && !is_snooped {
+            return self.prolong(line, rows);
+        }
+        let paired = rows.iter().zip(&pairing.is_paired).filter(|it| *it.1);
+        let paired: Vec<&Row> = paired.map(|it| it.0).collect();
+        let objects = BTreeSet::from_iter(paired.iter().map(|row| row.object));
+        let key = (line, classify(&paired), Vec::from_iter(objects));
+        if self.all.len() >= MOST_EPISODES && !self.all.contains_key(&key) {
+            // Lines that were shared but once make room for those that are shared for long.
+            let mut pairs: Vec<u64> = self.all.values().map(|it| it.pairs).collect();
+            let median = *pairs.select_nth_unstable(MOST_EPISODES / 2).1;
+            self.all.retain(|_, it| it.pairs > median);
+            self.confirmed
+                .retain(|_, it| self.all.contains_key(&it.key));
+        }
+        if pairing.watched_bounces > 0 {
+            let confirmed = Confirmed {
+                key: key.clone(),
+                blocks: paired.iter().map(|row| (row.object, row.block)).collect(),
+                had_several_stalling: has_several_threads(sampled(rows)),
+            };
+            self.confirmed.insert(line, confirmed);
+        }
+        let episode = self.all.entry(key).or_default();
+        episode.pairs += pairing.pairs;
+        episode.bounces += pairing.bounces;
+        episode.watched_bounces += pairing.watched_bounces;
+        episode.was_examined |= was_watched || is_snooped;
+        episode.book(rows);
+        paired.into_iter().for_each(|row| episode.touch(row));
+    }
+
+    /// The timer may never see a line's writes. So the line counts as shared from one watch to the
+    /// next, while the same blocks hold up as many threads.
+    fn prolong(&mut self, line: u64, rows: &[Row]) {
+        if let Some(confirmed) = self.confirmed.get(&line)
+            && rows
+                .iter()
+                .all(|row| confirmed.blocks.contains(&(row.object, row.block)))
+            && (!confirmed.had_several_stalling || has_several_threads(rows.iter()))
+            && let Some(episode) = self.all.get_mut(&confirmed.key)
+        {
+            episode.book(rows);
+        }
+    }
+}
+
+impl Episode {
+    fn book(&mut self, rows: &[Row]) {
+        for row in sampled(rows) {
+            self.tally.add(Tally::of(row));
+            self.frames
+                .entry(row.frame)
+                .or_default()
+                .add(Tally::of(row));
+            self.modified_hits += u64::from(row.flags & HIT_MODIFIED != 0);
+        }
+    }
+
+    fn touch(&mut self, row: &Row) {
+        let key = (row.tid, row.object, start_of(row));
+        if self.touches.len() >= MOST_TOUCHES && !self.touches.contains_key(&key) {
+            return;
+        }
+        let own = Touch {
+            offset: row.offset,
+            end: row.offset.saturating_add(row.width.into()),
+            writes: row.writes(),
+            frame: row.frame,
+        };
+        let touch = self.touches.entry(key).or_insert(own);
+        (touch.offset, touch.end) = (touch.offset.min(own.offset), touch.end.max(own.end));
+        if own.writes && !touch.writes {
+            (touch.writes, touch.frame) = (true, own.frame);
+        }
+    }
+}
+
+fn without_rare_hits(rows: &[Row]) -> Vec<Row> {
+    let mut hits: Vec<usize> = (0..rows.len())
+        .filter(|&it| rows[it].origin == Origin::Watch)
+        .collect();
+    hits.sort_by_key(|&it| rows[it].tid);
+    let mut is_kept: Vec<bool> = rows.iter().map(|row| row.origin != Origin::Watch).collect();
+    for burst in hits.windows(BURST) {
+        let (first, last) = (&rows[burst[0]], &rows[burst[BURST - 1]]);
+        if first.tid == last.tid && last.time_ns - first.time_ns <= BURST_NS {
+            burst.iter().for_each(|&it| is_kept[it] = true);
+        }
+    }
+    rows.iter()
+        .zip(is_kept)
+        .filter(|it| it.1)
+        .map(|it| *it.0)
+        .collect()
+}
+
+/// Two blocks that overlap were not alive together: the address was given out again.
+fn is_reused(a: &Row, b: &Row) -> bool {
+    let end_of = |row: &Row| row.address.saturating_add(row.width.max(1).into());
+    a.block != b.block
+        && a.block != 0
+        && b.block != 0
+        && start_of(a) < end_of(b)
+        && start_of(b) < end_of(a)
+}
+
+fn pair(rows: &[Row]) -> Pairing {
+    let mut pairing = Pairing {
+        is_paired: vec![false; rows.len()],
+        ..Pairing::default()
+    };
+    // By thread: the row of its latest pair. However many accesses follow, a line changes hands once.
+    let mut counted = FxHashMap::<u32, usize>::default();
+    for (index, row) in rows.iter().enumerate() {
+        let earlier = |index: usize, span_ns: u64| {
+            let is_near = move |&it: &usize| rows[index].time_ns - rows[it].time_ns <= span_ns;
+            (index.saturating_sub(LOOK_BACK)..index)
+                .rev()
+                .take_while(is_near)
+        };
+        let conflicts = |other: &Row| {
+            other.tid != row.tid
+                && (other.cpu != row.cpu || row.cpu == 0)
+                && (other.writes() || row.writes())
+                && !is_reused(other, row)
+        };
+        let Some(partner) = earlier(index, PAIR_NS).find(|&it| conflicts(&rows[it])) else {
+            continue;
+        };
+        (pairing.is_paired[index], pairing.is_paired[partner]) = (true, true);
+        if counted.get(&row.tid).is_some_and(|&last| last > partner) {
+            continue;
+        }
+        counted.insert(row.tid, index);
+        pairing.pairs += 1;
+        let had_it = |it: usize| rows[it].tid == row.tid && !is_reused(&rows[it], row);
+        if earlier(partner, BOUNCE_NS).any(had_it) {
+            pairing.bounces += 1;
+            let is_watched = row.origin == Origin::Watch && rows[partner].origin == Origin::Watch;
+            pairing.watched_bounces += u64::from(is_watched);
+        }
+    }
+    pairing
+}
+
+/// True sharing if most accesses are to bytes that another thread has a use for.
+fn classify(paired: &[&Row]) -> SharingKind {
+    let bytes_of = |row: &Row| {
+        let width = u64::from(row.width).clamp(1, LINE_BYTES);
+        (u64::MAX >> (LINE_BYTES - width)) << (row.address % LINE_BYTES)
+    };
+    let mut by_thread = FxHashMap::<u32, u64>::default();
+    let mut written = 0;
+    for row in paired {
+        *by_thread.entry(row.tid).or_default() |= bytes_of(row);
+        written |= if row.writes() { bytes_of(row) } else { 0 };
+    }
+    let (_, common) = by_thread
+        .values()
+        .fold((0, 0), |(any, common), own| (any | own, common | any & own));
+    let overlapping = paired
+        .iter()
+        .filter(|row| bytes_of(row) & common & written != 0);
+    if 2 * overlapping.count() >= paired.len() {
+        SharingKind::TrueSharing
+    } else {
+        SharingKind::FalseSharing
+    }
+}

@@ -1,0 +1,214 @@
+//! The report's section on memory. Times are sums over the threads, except each `cost_s`.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use serde::Serialize;
+
+use crate::analysis::catalog::Site;
+
+pub const IMPORTED: &str = "perf.data";
+
+#[derive(Serialize)]
+pub struct MemoryReport {
+    pub source: &'static str,
+    /// What this source, or this run, cannot tell.
+    pub limits: Vec<String>,
+    #[serde(flatten)]
+    pub counts: Counts,
+    /// Accesses whose address could not be told.
+    pub dropped: u64,
+    pub watch_hits: u64,
+    pub uncontended_cycles: Uncontended,
+    pub accesses: Vec<Access>,
+    pub sharing: Vec<Sharing>,
+    pub contention: Option<Vec<Contention>>,
+    pub bound_loops: Option<Vec<BoundLoop>>,
+    pub numa: Option<Vec<Numa>>,
+}
+
+#[derive(Serialize)]
+pub struct Uncontended {
+    pub local: Option<f64>,
+    pub remote: Option<f64>,
+}
+
+/// In the order of the recording's levels.
+pub const LEVELS: [&str; 9] = [
+    "unknown",
+    "l1",
+    "fill_buffer",
+    "l2",
+    "l3",
+    "remote_cache",
+    "dram",
+    "remote_dram",
+    "other",
+];
+
+#[derive(Clone, Copy, Default)]
+pub struct Levels(pub [u64; LEVELS.len()]);
+
+impl Serialize for Levels {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(LEVELS.iter().zip(self.0))
+    }
+}
+
+/// An update counts as a load and as a store.
+#[derive(Serialize)]
+pub struct Counts {
+    pub samples: u64,
+    pub loads: u64,
+    pub stores: u64,
+    pub locked: u64,
+    pub time_s: Option<f64>,
+    pub mean_latency_cycles: Option<f64>,
+    /// Where the loads found their data.
+    pub levels: Option<Levels>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub struct Object {
+    pub name: String,
+    pub kind: &'static str,
+    /// The program's own calls, the innermost first.
+    pub allocated_at: Vec<Site>,
+    /// In a mapping: where the last block seen there was allocated. It may be gone.
+    pub formerly: Option<Site>,
+    pub bytes: Option<u64>,
+}
+
+/// One function's accesses to one object.
+#[derive(Serialize)]
+pub struct Access {
+    /// The dearest.
+    pub site: Site,
+    pub object: Arc<Object>,
+    pub share: f64,
+    #[serde(flatten)]
+    pub counts: Counts,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum SharingKind {
+    FalseSharing,
+    TrueSharing,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Witness {
+    Watchpoints,
+    ModifiedHits,
+}
+
+/// Whom a problem concerns, and what it costs.
+#[derive(Default, Serialize)]
+pub struct Toll {
+    pub ranks: BTreeSet<u32>,
+    pub pids: BTreeSet<u32>,
+    /// A thread's mean, in the process that pays most.
+    pub cost_s: f64,
+}
+
+#[derive(Serialize)]
+pub struct Sharing {
+    pub kind: SharingKind,
+    pub objects: Vec<Arc<Object>>,
+    /// Or between two; `None` where only the mapping is known.
+    pub within_object: Option<bool>,
+    pub confirmed_by: Option<Witness>,
+    pub site: Site,
+    pub lines: usize,
+    pub pairs: u64,
+    pub time_s: f64,
+    #[serde(flatten)]
+    pub toll: Toll,
+    /// On the dearest line.
+    pub threads: Vec<Touch>,
+}
+
+#[derive(Serialize)]
+pub struct Touch {
+    pub tid: u32,
+    pub object: String,
+    /// From its first byte to its last, as far as they were seen.
+    pub offset: u64,
+    pub bytes: Option<u64>,
+    /// Of its first byte, within the cache line.
+    pub line_offset: u64,
+    pub writes: bool,
+    pub site: Site,
+}
+
+/// One function's loads from local, or from remote, DRAM.
+#[derive(Serialize)]
+pub struct Contention {
+    pub site: Site,
+    pub object: Arc<Object>,
+    pub remote: bool,
+    /// Of the function's loads: those from DRAM and the fill buffers.
+    pub dram_share: f64,
+    pub samples: u64,
+    pub mean_latency_cycles: f64,
+    /// Over the uncontended latency.
+    pub ratio: Option<f64>,
+    #[serde(flatten)]
+    pub toll: Toll,
+}
+
+#[derive(Serialize)]
+pub struct BoundLoop {
+    /// With the loop's first line.
+    pub site: Site,
+    pub time_s: f64,
+    /// At accesses to `objects`, which are too large for a core's own caches.
+    pub stalled_s: f64,
+    pub stalled_share: f64,
+    pub objects: Vec<Arc<Object>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Cure {
+    FirstTouch,
+    Interleave,
+}
+
+#[derive(Serialize)]
+pub struct Numa {
+    pub object: Arc<Object>,
+    pub site: Site,
+    pub samples: u64,
+    pub remote_share: f64,
+    /// 0 if all nodes serve as many of the accesses, and 1 if one serves them all.
+    pub imbalance: Option<f64>,
+    pub nodes: Vec<Node>,
+    pub cure: Option<Cure>,
+    #[serde(flatten)]
+    pub toll: Toll,
+}
+
+#[derive(Serialize)]
+pub struct Node {
+    pub node: u32,
+    /// The samples taken on its CPUs, and those that its memory served.
+    pub made: u64,
+    pub served: u64,
+}
+
+impl MemoryReport {
+    pub fn is_imported(&self) -> bool {
+        self.source == IMPORTED
+    }
+}
+
+impl Toll {
+    pub(super) fn add(&mut self, subject: &super::Subject, cost_s: f64) {
+        self.ranks.extend(subject.rank);
+        self.pids.insert(subject.pid);
+        self.cost_s = self.cost_s.max(cost_s);
+    }
+}

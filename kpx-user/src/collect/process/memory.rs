@@ -1,0 +1,276 @@
+//! Books a process's memory samples, from the timer, the hardware and the watchpoints, and its allocations.
+
+use kpx_common::capture::role;
+use kpx_common::events::{Allocator, Sample, slot};
+
+use super::Process;
+use crate::collect::event::monotonic_ns;
+use crate::collect::ledger::Instrument;
+use crate::collect::memory::atlas::{KERNEL_START, News};
+use crate::collect::memory::blocks::Callers;
+use crate::collect::memory::with_operand;
+use crate::collect::places::Detail;
+use crate::collect::stacks::{Reading, Tools};
+use crate::collect::unwind::{RED_ZONE, Snapshot};
+use crate::decode::instruction::{Operand, Registers, Stop};
+use crate::job::address_space::page_nodes;
+use crate::probes::calibration::Costs;
+use crate::probes::watchpoint::{Hit, WORD_BYTES};
+use crate::recording::memory::{Operation, Origin, Row, SNOOPED};
+use crate::recording::{Content, DataObject, Frame, MemorySamples, OpenMpState};
+use crate::runtimes::calls::FunctionId;
+
+/// Where `pt_regs` has each register, as instructions number them. It has `rsp` elsewhere.
+const REGISTER_WORDS: [usize; 16] = [10, 11, 12, 5, 0, 4, 13, 14, 9, 8, 7, 6, 3, 2, 1, 0];
+const STACK_POINTER: usize = 4;
+/// A thread's own frames lie within this of its stack pointer.
+const OWN_FRAMES_BYTES: u64 = 4096;
+
+impl Process {
+    pub(super) fn sample_memory(
+        &mut self,
+        sample: &Sample,
+        frames: &[u64],
+        reading: &Reading,
+        tools: &mut Tools,
+    ) {
+        let Some(shared) = &mut tools.memory else {
+            return;
+        };
+        let header = &sample.header;
+        let stack = (sample.stack_pointer, sample.thread_pointer);
+        self.memory.atlas.stacks.insert(header.tid, stack);
+        let is_in_runtime = reading.mpi.is_some() || reading.openmp.state != OpenMpState::Outside;
+        if header.subject == 0 || is_in_runtime || frames.is_empty() {
+            self.memory.unlisted_ns += shared.timer_period_ns;
+            return;
+        }
+        shared.timed_ns += shared.timer_period_ns;
+        let mut row = Row {
+            weight_ns: shared.timer_period_ns,
+            ..shared.row(
+                Origin::Timer,
+                header.time_ns,
+                header.tid,
+                Some(header.detail),
+            )
+        };
+        let mut instruction = sample.instruction_pointer;
+        let mut registers = Registers {
+            general: REGISTER_WORDS.map(|word| sample.registers[word]),
+            thread_pointer: Some(sample.thread_pointer),
+        };
+        registers.general[STACK_POINTER] = sample.stack_pointer;
+        let stops = match (shared.has_hardware(), shared.source.nodes > 1) {
+            (true, _) => &[][..],
+            (false, false) => &[(Stop::Interrupt, Origin::Timer)],
+            (false, true) => &[
+                (Stop::Interrupt, Origin::Timer),
+                (Stop::Ahead, Origin::Ahead),
+            ],
+        };
+        let decode = |&(stop, origin)| Some((self.operand(instruction, stop, tools)?, origin));
+        if let Some(((operand, bias), origin)) = stops.iter().find_map(decode) {
+            row = with_operand(
+                Row { origin, ..row },
+                &operand,
+                operand.address(&registers, bias),
+            );
+            instruction = operand.instruction.wrapping_add(bias);
+        }
+        let is_own = row.address.abs_diff(sample.stack_pointer) < OWN_FRAMES_BYTES;
+        let is_stall = row.has_address() && row.origin == Origin::Timer;
+        self.memory.suspects.note(&row, is_stall && !is_own);
+
+        let space = &self.books.code.space;
+        let is_system = |&&it: &&u64| space.locate(it).is_some_and(|it| it.object.is_system());
+        let depth = frames.iter().take_while(is_system).count();
+        let mut chain = frames[..frames.len().min(depth + 1)].to_vec();
+        chain[0] = instruction;
+        self.add_row(row, &chain, tools);
+    }
+
+    /// Takes the hardware's samples from up to a time.
+    pub fn take_pending(&mut self, until_ns: u64, costs: &Costs, tools: &mut Tools) {
+        while let Some(sample) = (self.memory.pending).pop_front_if(|it| it.time_ns <= until_ns) {
+            self.owe_sample(sample.tid, costs.sample_ns);
+            if sample.instruction >= KERNEL_START {
+                continue;
+            }
+            let operand = self.operand(sample.instruction, Stop::Exact, tools);
+            let Some(shared) = &tools.memory else { return };
+            let row = shared.hardware_row(&sample, operand.as_ref().map(|it| &it.0));
+            // Only hardware that cannot see a modified line needs the watchpoints.
+            self.memory.suspects.note(&row, row.flags & SNOOPED == 0);
+            self.add_row(row, &[sample.instruction], tools);
+        }
+    }
+
+    pub fn take_hit(&mut self, hit: &Hit, cost_ns: u64, tools: &mut Tools) {
+        let sample = &hit.sample;
+        self.owe_sample(sample.tid, cost_ns);
+        let Some((operand, bias)) = self.operand(sample.instruction, Stop::Trap, tools) else {
+            return;
+        };
+        let Some(shared) = &tools.memory else { return };
+        let registers = Registers {
+            general: hit.registers,
+            thread_pointer: self.memory.atlas.stacks.get(&sample.tid).map(|it| it.1),
+        };
+        let touches_word = |&address: &u64| {
+            address < sample.address + WORD_BYTES
+                && sample.address < address.saturating_add(operand.width.into())
+        };
+        // An access of a whole word can be no other; a narrower one could be either half.
+        let whole = (u64::from(operand.width) == WORD_BYTES).then_some(sample.address);
+        let address = operand
+            .address(&registers, bias)
+            .filter(touches_word)
+            .or(whole);
+        let row = shared.row(Origin::Watch, sample.time_ns, sample.tid, sample.cpu);
+        let row = with_operand(row, &operand, address);
+        if row.operation != Operation::Dropped {
+            self.add_row(row, &[operand.instruction.wrapping_add(bias)], tools);
+        }
+    }
+
+    fn owe_sample(&mut self, tid: u32, cost_ns: u64) {
+        if let Some(thread) = self.threads.get_mut(&tid) {
+            thread.ledger.owe(Instrument::Sample, cost_ns);
+        }
+    }
+
+    /// With the bias of its code.
+    fn operand(&self, address: u64, stop: Stop, tools: &mut Tools) -> Option<(Operand, u64)> {
+        let loaded = self.books.code.space.locate(address)?;
+        let operand = tools.memory.as_mut()?.operands.at(loaded, address, stop)?;
+        Some((operand, loaded.bias))
+    }
+
+    fn add_row(&mut self, mut row: Row, chain: &[u64], tools: &mut Tools) {
+        row.frame = self.record_chain(chain, tools);
+        if row.has_address() {
+            if row.time_ns > self.memory.mapped_ns && !self.memory.atlas.knows(&row) {
+                self.read_mappings();
+            }
+            let images = self.books.code.space.loaded();
+            let news = (tools.memory.as_mut()).and_then(|it| {
+                self.memory
+                    .atlas
+                    .identify(&mut row, images, &mut it.variables)
+            });
+            if let Some(News(object, callers)) = news {
+                let frame = self.record_chain(&callers.unwrap_or_default(), tools);
+                tools.sink.put(Content::DataObject(DataObject {
+                    process: self.record.id,
+                    frame,
+                    ..object
+                }));
+            }
+        }
+        self.memory.rows.push(row);
+    }
+
+    fn read_mappings(&mut self) {
+        self.memory.mapped_ns = monotonic_ns();
+        let maps = std::fs::read(format!("/proc/{}/maps", self.record.pid)).unwrap_or_default();
+        self.memory
+            .atlas
+            .read_mappings(&String::from_utf8_lossy(&maps));
+    }
+
+    /// The innermost address comes first.
+    fn record_chain(&mut self, addresses: &[u64], tools: &mut Tools) -> u32 {
+        let addresses = addresses.iter().rev().filter(|&&address| address != 0);
+        addresses.fold(0, |caller, &address| {
+            let frame = Frame {
+                caller,
+                location: self.books.code.location(address, Detail::Function, tools),
+                ..Frame::default()
+            };
+            tools.places.frame(frame, &mut tools.sink)
+        })
+    }
+
+    /// Returns what the probe cost.
+    pub(super) fn take_allocation(
+        &mut self,
+        event: &Allocator,
+        costs: &Costs,
+        tools: &mut Tools,
+    ) -> Option<u64> {
+        let (header, role) = (&event.header, event.role as u16);
+        let (mut callers, mut is_internal) = (Callers::default(), false);
+        if !matches!(role, role::FREE | role::ALLOCATED) {
+            let arrays = &self.threads.get(&header.tid)?.arrays;
+            let stack = [
+                &[0; RED_ZONE],
+                arrays.get(slot::CALLER_STACK, header.detail),
+            ]
+            .concat();
+            let snapshot = Snapshot {
+                ip: event.instruction_pointer,
+                sp: event.stack_pointer,
+                bp: event.frame_pointer,
+                stack: &stack,
+                hijacked: None,
+            };
+            let space = &self.books.code.space;
+            tools.unwinder.unwind(space, &snapshot, &mut tools.frames);
+            let is_system = |&&it: &&u64| space.locate(it).is_some_and(|it| it.object.is_system());
+            let outer = tools.frames.get(1..).unwrap_or_default();
+            let internal = outer.iter().take_while(is_system).count();
+            is_internal = internal > 0;
+            for (caller, &frame) in callers.iter_mut().zip(&outer[internal..]) {
+                *caller = frame;
+            }
+        }
+        self.memory.atlas.blocks.take(event, callers, is_internal);
+        if role >= role::MMAP {
+            // Whatever was mapped there has gone.
+            std::sync::Arc::make_mut(&mut self.memory.atlas.mappings)
+                .evict(&(event.result..event.result.saturating_add(event.arguments[1])));
+        }
+        let warm = self.cost(FunctionId(header.subject));
+        let stepping_ns = if role == role::ALLOCATED {
+            costs.step_ns
+        } else {
+            0
+        };
+        let cost_ns = costs.adjusted(warm, header.detail.into()).total_ns();
+        self.owe_probe(header, cost_ns + u64::from(stepping_ns))
+    }
+
+    /// Asks which nodes hold the pages of the latest rows, while they are still there.
+    pub fn locate_pages(&mut self, tools: &Tools) {
+        let (first, rows) = (self.memory.located, &mut self.memory.rows);
+        self.memory.located = rows.len();
+        if tools.memory.as_ref().is_none_or(|it| it.source.nodes < 2) {
+            return;
+        }
+        let mut rows: Vec<&mut Row> = rows[first..]
+            .iter_mut()
+            .filter(|it| it.has_address())
+            .collect();
+        let addresses: Vec<u64> = rows.iter().map(|row| row.address).collect();
+        for (row, node) in rows.iter_mut().zip(page_nodes(self.record.pid, &addresses)) {
+            row.page_node = node.map_or(0, |node| node + 1);
+        }
+    }
+
+    pub(super) fn write_memory(&mut self, tools: &mut Tools) {
+        self.locate_pages(tools);
+        let memory = &mut self.memory;
+        memory
+            .atlas
+            .stacks
+            .retain(|tid, _| self.threads.contains_key(tid));
+        memory.located = 0;
+        if !memory.rows.is_empty() || memory.unlisted_ns > 0 {
+            tools.sink.put(Content::MemorySamples(MemorySamples {
+                unlisted_ns: std::mem::take(&mut memory.unlisted_ns),
+                ..MemorySamples::of(self.record.id, std::mem::take(&mut memory.rows))
+            }));
+        }
+    }
+}

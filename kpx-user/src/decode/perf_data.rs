@@ -1,0 +1,393 @@
+//! Reads the memory samples of a perf.data file, and what is needed to name them.
+//!
+//! Both of perf's forms occur: one with a table of contents, and the one for pipes, whose attributes
+//! and features are records too. See tools/perf/Documentation/perf.data-file-format.txt in Linux.
+
+use std::collections::HashMap;
+
+use super::perf_sample::{self as field, Cursor, HEADER_BYTES, Layout, RECORD_SAMPLE, Sample};
+
+const MAGIC: &[u8] = b"PERFILE2";
+const OTHER_ENDIAN_MAGIC: &[u8] = b"2ELIFREP";
+const PIPE_HEADER_BYTES: u64 = 16;
+const FIRST_ATTRIBUTES_BYTES: u64 = 64;
+const SECTION_BYTES: u64 = 16;
+const BUILD_ID_BYTES: usize = 20;
+
+mod record {
+    pub const MMAP: u32 = 1;
+    pub const LOST: u32 = 2;
+    pub const COMM: u32 = 3;
+    pub const FORK: u32 = 7;
+    pub const MMAP2: u32 = 10;
+    pub const ATTRIBUTES: u32 = 64;
+    pub const TRACING_DATA: u32 = 66;
+    pub const BUILD_ID: u32 = 67;
+    pub const AUXTRACE: u32 = 71;
+    pub const FEATURE: u32 = 80;
+    pub const COMPRESSED: [u32; 2] = [81, 83];
+}
+
+mod feature {
+    pub const BUILD_ID: u64 = 2;
+    pub const HOST: u64 = 3;
+    pub const CPU_MODEL: u64 = 8;
+    pub const NUMA: u64 = 14;
+    pub const FOLDER: u64 = 24;
+}
+
+/// Bits of a record's `misc`.
+mod misc {
+    pub const DATA_OR_EXEC: u16 = 1 << 13;
+    pub const HAS_BUILD_ID: u16 = 1 << 14;
+    pub const SIZED_BUILD_ID: u16 = 1 << 15;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    NotPerfData,
+    BigEndian,
+    CutShort,
+    /// perf writes the data's length last of all.
+    Unfinished,
+    Damaged,
+    Compressed,
+    PartOfFolder,
+    NoAddresses,
+    NoSamples,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Map<'a> {
+    pub pid: u32,
+    pub start: u64,
+    pub length: u64,
+    pub offset: u64,
+    pub is_code: bool,
+    pub path: &'a [u8],
+    pub build_id: Option<&'a [u8]>,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Event<'a> {
+    Sample(Sample),
+    Map(Map<'a>),
+    /// A process's own name.
+    Name {
+        pid: u32,
+        name: &'a [u8],
+        is_exec: bool,
+    },
+    Fork {
+        pid: u32,
+        parent: u32,
+    },
+}
+
+#[derive(Debug, Default)]
+pub struct PerfData<'a> {
+    pub host: &'a [u8],
+    pub cpu_model: &'a [u8],
+    /// Each NUMA node, and its CPUs as a list like `0-3,8`.
+    pub nodes: Vec<(u32, &'a [u8])>,
+    /// By path. Older files pad a short one with zeroes.
+    pub build_ids: HashMap<&'a [u8], &'a [u8]>,
+    /// With their times, in order. Every sample has an address.
+    pub events: Vec<(u64, Event<'a>)>,
+    pub lost_samples: u64,
+}
+
+#[derive(Clone, Copy)]
+struct Attributes {
+    layout: Layout,
+    /// Unless each sample has its own.
+    period: u64,
+    stamps_all: bool,
+}
+
+#[derive(Default)]
+struct Parser<'a> {
+    data: PerfData<'a>,
+    attributes: Vec<Attributes>,
+    by_id: HashMap<u64, usize>,
+    has_samples: bool,
+}
+
+pub fn parse(bytes: &[u8]) -> Result<PerfData<'_>, Fault> {
+    let mut header = Cursor(bytes);
+    match header.take(8) {
+        Some(MAGIC) => {}
+        Some(OTHER_ENDIAN_MAGIC) => return Err(Fault::BigEndian),
+        None if MAGIC.starts_with(bytes) => return Err(Fault::CutShort),
+        _ => return Err(Fault::NotPerfData),
+    }
+    let mut parser = Parser::default();
+    let records = match header.u64().ok_or(Fault::CutShort)? {
+        PIPE_HEADER_BYTES => header.0,
+        _ => parser.contents(bytes, header)?,
+    };
+    parser.records(Cursor(records))?;
+    let mut data = parser.data;
+    if !data
+        .events
+        .iter()
+        .any(|it| matches!(it.1, Event::Sample(_)))
+    {
+        let asks = |it: &Attributes| it.layout.fields & field::ADDR != 0;
+        let could_have = !parser.has_samples && parser.attributes.iter().any(asks);
+        return Err(if could_have {
+            Fault::NoSamples
+        } else {
+            Fault::NoAddresses
+        });
+    }
+    data.events.sort_by_key(|&(time_ns, _)| time_ns);
+    Ok(data)
+}
+
+/// What an offset and a length point at.
+fn section<'a>(file: &'a [u8], entry: &mut Cursor) -> Result<&'a [u8], Fault> {
+    let mut find = || Cursor::at(file, entry.u64()?)?.take(entry.u64()?);
+    find().ok_or(Fault::CutShort)
+}
+
+fn until_nul(bytes: &[u8]) -> &[u8] {
+    bytes.split(|&byte| byte == 0).next().unwrap_or_default()
+}
+
+fn text<'a>(cursor: &mut Cursor<'a>) -> Option<&'a [u8]> {
+    let length = cursor.u32()?;
+    cursor.take(length.into()).map(until_nul)
+}
+
+/// A record's type, `misc` and body.
+fn next_record<'a>(records: &mut Cursor<'a>) -> Result<(u32, u16, &'a [u8]), Fault> {
+    let mut header = || Some((records.u32()?, records.u16()?, records.u16()?));
+    let (kind, misc, size) = header().ok_or(Fault::CutShort)?;
+    let length = size
+        .checked_sub(HEADER_BYTES as u16)
+        .ok_or(Fault::Damaged)?;
+    Ok((
+        kind,
+        misc,
+        records.take(length.into()).ok_or(Fault::CutShort)?,
+    ))
+}
+
+impl<'a> Parser<'a> {
+    /// Reads the attributes and the features, and returns the records.
+    fn contents(&mut self, file: &'a [u8], mut header: Cursor) -> Result<&'a [u8], Fault> {
+        let entry_bytes = header.u64().ok_or(Fault::CutShort)?;
+        let mut entries = Cursor(section(file, &mut header)?);
+        let mut bounds = header;
+        let records = section(file, &mut header)?;
+        if records.is_empty() {
+            return Err(Fault::Unfinished);
+        }
+        let own_bytes = entry_bytes
+            .checked_sub(SECTION_BYTES)
+            .ok_or(Fault::Damaged)?;
+        // Sections that overlap could make a small file hold any number of ids.
+        let mut room = file.len();
+        while !entries.0.is_empty() {
+            let attributes = entries.take(own_bytes).ok_or(Fault::Damaged)?;
+            let ids = section(file, &mut entries)?;
+            room = room.checked_sub(ids.len()).ok_or(Fault::Damaged)?;
+            self.add_event(attributes, ids).ok_or(Fault::Damaged)?;
+        }
+        let mut find_features = || {
+            header.take(SECTION_BYTES)?;
+            let end = bounds.u64()?.checked_add(bounds.u64()?)?;
+            Some((header.u64()?, Cursor::at(file, end)?))
+        };
+        let (present, mut table) = find_features().ok_or(Fault::CutShort)?;
+        for feature in (0..64).filter(|bit| present >> bit & 1 != 0) {
+            self.feature(feature, Cursor(section(file, &mut table)?))?;
+        }
+        Ok(records)
+    }
+
+    fn add_event(&mut self, attributes: &[u8], ids: &[u8]) -> Option<()> {
+        Cursor::at(attributes, FIRST_ATTRIBUTES_BYTES)?;
+        let word = |index: u64| (Cursor::at(attributes, 8 * index)?).u64();
+        let flag = |bit: u32| word(5).is_some_and(|flags| flags >> bit & 1 != 0);
+        let (is_frequency, stamps_all) = (flag(10), flag(18));
+        let mut ids = Cursor(ids);
+        while let Some(id) = ids.u64() {
+            self.by_id.insert(id, self.attributes.len());
+        }
+        self.attributes.push(Attributes {
+            layout: Layout {
+                fields: word(3)?,
+                read_format: word(4)?,
+                branch_format: word(9).unwrap_or(0),
+                user_registers: word(10).unwrap_or(0),
+            },
+            period: if is_frequency { 0 } else { word(2)? },
+            stamps_all,
+        });
+        Some(())
+    }
+
+    /// A feature that cannot be read is left out.
+    fn feature(&mut self, feature: u64, mut body: Cursor<'a>) -> Result<(), Fault> {
+        match feature {
+            feature::FOLDER => return Err(Fault::PartOfFolder),
+            feature::HOST => self.data.host = text(&mut body).unwrap_or_default(),
+            feature::CPU_MODEL => self.data.cpu_model = text(&mut body).unwrap_or_default(),
+            feature::NUMA => {
+                let count = body.u32().unwrap_or(0);
+                let node = |_| {
+                    let (id, _memory) = (body.u32()?, body.words(2)?);
+                    Some((id, text(&mut body)?))
+                };
+                self.data.nodes = (0..count).map_while(node).collect();
+            }
+            feature::BUILD_ID => {
+                while let Ok((_, misc, entry)) = next_record(&mut body) {
+                    self.add_build_id(misc, Cursor(entry));
+                }
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn add_build_id(&mut self, misc: u16, mut body: Cursor<'a>) -> Option<()> {
+        let (_pid, id) = (body.u32()?, body.take(24)?);
+        let length = match misc & misc::SIZED_BUILD_ID {
+            0 => BUILD_ID_BYTES,
+            _ => id[BUILD_ID_BYTES].into(),
+        };
+        self.data
+            .build_ids
+            .insert(until_nul(body.0), id.get(..length)?);
+        Some(())
+    }
+
+    fn records(&mut self, mut records: Cursor<'a>) -> Result<(), Fault> {
+        while !records.0.is_empty() {
+            let (kind, misc, body) = next_record(&mut records)?;
+            let mut fields = Cursor(body);
+            match kind {
+                _ if record::COMPRESSED.contains(&kind) => return Err(Fault::Compressed),
+                // These two are followed by data that their size leaves out.
+                record::TRACING_DATA | record::AUXTRACE => {
+                    let length = match kind {
+                        record::AUXTRACE => fields.u64(),
+                        _ => fields.u32().map(u64::from),
+                    };
+                    records
+                        .take(length.ok_or(Fault::Damaged)?)
+                        .ok_or(Fault::CutShort)?;
+                }
+                record::FEATURE => {
+                    let feature = fields.u64().ok_or(Fault::Damaged)?;
+                    self.feature(feature, fields)?;
+                }
+                _ => self.record(kind, misc, body).ok_or(Fault::Damaged)?,
+            }
+        }
+        Ok(())
+    }
+
+    fn record(&mut self, kind: u32, misc: u16, body: &'a [u8]) -> Option<()> {
+        let mut fields = Cursor(body);
+        let event = match kind {
+            RECORD_SAMPLE => return self.sample(body),
+            record::BUILD_ID => return self.add_build_id(misc, fields),
+            record::ATTRIBUTES => {
+                let size = Cursor::at(body, 4)?.u32()?;
+                let attributes = fields.take(size.into())?;
+                return self.add_event(attributes, fields.0);
+            }
+            record::LOST => {
+                let lost = Cursor::at(body, 8)?.u64()?;
+                self.data.lost_samples = self.data.lost_samples.saturating_add(lost);
+                None
+            }
+            record::MMAP | record::MMAP2 => Some(Event::Map(map(kind, misc, fields)?)),
+            record::COMM => {
+                let (pid, tid) = (fields.u32()?, fields.u32()?);
+                let (name, is_exec) = (until_nul(fields.0), misc & misc::DATA_OR_EXEC != 0);
+                (pid == tid).then_some(Event::Name { pid, name, is_exec })
+            }
+            record::FORK => {
+                let (pid, parent) = (fields.u32()?, fields.u32()?);
+                (pid != parent).then_some(Event::Fork { pid, parent })
+            }
+            _ => None,
+        };
+        if let Some(event) = event {
+            let time_ns = self.time_of(body).unwrap_or(0);
+            self.data.events.push((time_ns, event));
+        }
+        Some(())
+    }
+
+    /// Where a file has several events, they all keep their id in the same place.
+    fn attributes_of(&self, id: Option<u64>) -> Option<Attributes> {
+        let index = id.and_then(|id| self.by_id.get(&id));
+        self.attributes.get(index.copied().unwrap_or(0)).copied()
+    }
+
+    fn sample(&mut self, body: &[u8]) -> Option<()> {
+        let fields = self.attributes.first()?.layout.fields;
+        let before = fields & (field::IP | field::TID | field::TIME | field::ADDR);
+        let place = match (fields & field::IDENTIFIER, fields & field::ID) {
+            (0, 0) => None,
+            (0, _) => Some(8 * u64::from(before.count_ones())),
+            _ => Some(0),
+        };
+        let attributes = self.attributes_of(place.and_then(|it| Cursor::at(body, it)?.u64()))?;
+        let (mut sample, _) = attributes.layout.sample(body)?;
+        if sample.period == 0 {
+            sample.period = attributes.period;
+        }
+        self.has_samples = true;
+        // AMD's IBS samples instructions of every kind.
+        if sample.address != 0 {
+            self.data
+                .events
+                .push((sample.time_ns, Event::Sample(sample)));
+        }
+        Some(())
+    }
+
+    /// The time in the fields that end a record other than a sample.
+    fn time_of(&self, body: &[u8]) -> Option<u64> {
+        let from_end = |words: u32| {
+            let offset = (body.len() as u64).checked_sub(8 * u64::from(words))?;
+            Cursor::at(body, offset)?.u64()
+        };
+        let is_marked = self.attributes.first()?.layout.fields & field::IDENTIFIER != 0;
+        let attributes = self.attributes_of(from_end(1).filter(|_| is_marked))?;
+        let later = field::ID | field::STREAM_ID | field::CPU | field::IDENTIFIER;
+        let fields = attributes.layout.fields;
+        from_end(1 + (fields & later).count_ones())
+            .filter(|_| attributes.stamps_all && fields & field::TIME != 0)
+    }
+}
+
+fn map(kind: u32, misc: u16, mut fields: Cursor<'_>) -> Option<Map<'_>> {
+    let (pid, _tid) = (fields.u32()?, fields.u32()?);
+    let (start, length, offset) = (fields.u64()?, fields.u64()?, fields.u64()?);
+    let mut build_id = None;
+    if kind == record::MMAP2 {
+        let identity = fields.words(4)?;
+        if misc & misc::HAS_BUILD_ID != 0 {
+            build_id = identity[4..]
+                .get(..identity[0].into())
+                .filter(|id| !id.is_empty());
+        }
+    }
+    Some(Map {
+        pid,
+        start,
+        length,
+        offset,
+        is_code: misc & misc::DATA_OR_EXEC == 0,
+        path: until_nul(fields.0),
+        build_id,
+    })
+}
