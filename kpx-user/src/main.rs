@@ -6,6 +6,7 @@ mod cluster;
 mod collect;
 mod decode;
 mod job;
+mod platform;
 mod probes;
 mod recording;
 mod render;

@@ -69,6 +69,16 @@ impl Cluster {
         Job::start(self.mpirun(program).args(arguments), 2)
     }
 
+    /// Limits what each host sends to a rate such as `1gbit`, or lifts the limit.
+    pub fn shape(&self, rate: Option<&str>) {
+        let queue = rate.map_or("noqueue".to_owned(), |it| {
+            format!("tbf rate {it} burst 32kb latency 100ms")
+        });
+        for host in ["n01", "n02"] {
+            self.on(host, &format!("tc qdisc replace dev eth0 root {queue}"));
+        }
+    }
+
     /// Runs a script on a host, and gives its output.
     #[track_caller]
     pub fn on(&self, host: &str, script: &str) -> String {

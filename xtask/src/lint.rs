@@ -84,7 +84,7 @@ pub fn shell(sh: &Shell) -> Result<()> {
 /// The programs that no test builds. The tests build theirs with the same warnings denied.
 pub fn c(sh: &Shell) -> Result<()> {
     let mpicc = setup::open_mpi_tool("mpicc");
-    for file in tracked(sh, &["demo/*.c", "bench/*.c"])? {
+    for file in tracked(sh, &["demo/*.c", "bench/*.c", "kpx-user/*.c"])? {
         let flags = [
             "-O2",
             "-Wall",

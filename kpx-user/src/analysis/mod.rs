@@ -1,8 +1,10 @@
 //! Records in, results out. Nothing here does I/O or needs root.
 
 pub mod annotations;
+pub mod calibration;
 pub mod calls;
 pub mod catalog;
+pub mod character;
 pub mod compare;
 pub mod deadlock;
 mod efficiency;
@@ -18,6 +20,7 @@ pub mod network;
 mod off_cpu;
 pub mod openmp;
 mod overhead;
+pub mod predict;
 pub mod profile;
 mod ranks;
 pub mod report;

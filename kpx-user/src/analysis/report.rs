@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use super::catalog::Site;
+use super::character::Characterization;
 use super::hosts::Host;
 use super::locks::{Blocked, Lock};
 use super::network::Network;
@@ -29,6 +30,7 @@ pub struct Report {
     pub basis: BTreeMap<&'static str, Option<Basis>>,
     pub efficiency: Efficiency,
     pub findings: Vec<Finding>,
+    pub characterization: Option<Characterization>,
     pub hosts: Vec<Host>,
     /// The most by which two hosts' times can be off from each other.
     pub clock_error_s: f64,

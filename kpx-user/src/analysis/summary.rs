@@ -105,6 +105,7 @@ impl Analysis {
             profile: profile(catalog, &samples, &counted),
             ranks,
             call_sites,
+            characterization: None,
             waits: Default::default(),
             memory: None,
         };

@@ -16,6 +16,7 @@ mod phases;
 mod processes;
 mod replay;
 pub mod results;
+pub mod script;
 mod sight;
 #[cfg(test)]
 mod tests;
@@ -33,6 +34,8 @@ use self::processes::{Processes, Unfinished};
 use self::replay::{Doing, Matches, Replay, Span, Thread};
 use self::sight::{Sight, View};
 use super::catalog::Catalog;
+use super::character::Habits;
+use super::ranks::Window;
 use crate::recording::{Calls, Content, Mark, Progress, Timeline, Underway, mark};
 
 /// A call is stamped before it is written, so the last moments before a `Progress` may lack some.
@@ -58,6 +61,7 @@ pub struct Waits {
     collectives: Collectives,
     replay: Replay,
     phases: Phases,
+    pub(super) habits: Habits,
     /// By process id and tid: the thread's index in the replay, and its feed's in the process.
     threads: FxHashMap<(u32, u32), (u32, Option<usize>)>,
     /// By thread, since the last `Progress`.
@@ -91,6 +95,23 @@ impl Waits {
             journal.threads[index as usize] = thread;
         }
         Some(journal)
+    }
+
+    /// Has the matched calls kept, from the first record on.
+    pub(super) fn open_script(&mut self) {
+        self.operations.scribe = Some(Box::default());
+        self.habits.rhythms.keeps_runs = true;
+    }
+
+    /// Ends the analysis. `rank` takes a process's id.
+    pub(super) fn close_script(
+        &mut self,
+        window: Window,
+        rank: impl Fn(u32) -> u32,
+    ) -> script::Script {
+        self.finish();
+        let scribe = self.operations.scribe.take().unwrap_or_default();
+        scribe.close(self, window, rank)
     }
 
     /// Returns the record unless it is of no use to any other analysis.
@@ -176,6 +197,9 @@ impl Waits {
             process.is_threaded |= feed > 0;
         }
         self.queued_calls += calls.call.len();
+        if let Some(scribe) = &mut self.operations.scribe {
+            scribe.note_races(calls.hidden_wildcards.into());
+        }
         process.feeds[feed].push(calls);
     }
 
@@ -241,13 +265,19 @@ impl Waits {
         self.sight.end(end_ns);
         self.advance(end_ns);
         self.run_replay(u64::MAX);
+        self.habits
+            .rhythms
+            .finish(|span| self.replay.spans[span as usize].to_ns);
         let processes = &self.processes.list;
         let until_ns = |thread: &Thread| {
             let process = &processes[thread.process as usize];
             let stopped_ns = process.finalized_ns.or(thread.unfinished_ns);
             stopped_ns.unwrap_or(process.alive_until_ns).min(end_ns)
         };
-        for thread in &mut self.replay.threads {
+        for (index, thread) in self.replay.threads.iter_mut().enumerate() {
+            if let Some(scribe) = &mut self.operations.scribe {
+                scribe.end_scenes(index, thread, &self.replay.spans, until_ns(thread));
+            }
             thread
                 .clock
                 .leave_span(until_ns(thread), &mut self.replay.spans);
@@ -295,6 +325,7 @@ impl Waits {
             collectives: &mut self.collectives,
             span: (spans.len() as u32).wrapping_sub(1),
             threads: &mut self.replay.threads,
+            habits: &mut self.habits,
             view,
             changes: Vec::new(),
         };

@@ -1,6 +1,6 @@
 //! `kpx-trace export`.
 
-use std::io::{BufWriter, ErrorKind};
+use std::io::{BufWriter, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -9,9 +9,11 @@ use anyhow::{Context, Result, ensure};
 use super::recordings::{Excerpt, Recordings};
 use super::say;
 use crate::analysis::events::{Events, Outline};
+use crate::analysis::predict::caveats;
 use crate::collect::session::allow_many_files;
 use crate::job::caller::{self, Outputs};
-use crate::render::export::{EventWriter, csv, folded, otf2, perfetto};
+use crate::render::export::{EventWriter, csv, folded, otf2, perfetto, simgrid};
+use crate::wording::percent;
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 enum Format {
@@ -23,6 +25,8 @@ enum Format {
     Folded,
     /// A folder of tables
     Csv,
+    /// A folder with a trace for SimGrid's replay
+    Simgrid,
 }
 
 #[derive(clap::Args)]
@@ -75,6 +79,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
                 table.write(&report, file)
             })
         }
+        Format::Simgrid => write_simgrid(&recordings, options, &mut outputs)?,
         Format::Perfetto => with_events(&recordings, options, |outline, events| {
             let file = BufWriter::new(outputs.create(path, force)?);
             let writer = perfetto::Writer::new(outline, file)?;
@@ -105,6 +110,48 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     }
     outputs.keep();
     Ok(ExitCode::SUCCESS)
+}
+
+/// The inner error is one of writing.
+fn write_simgrid(
+    recordings: &Recordings,
+    options: &Options,
+    outputs: &mut Outputs,
+) -> Result<Result<()>> {
+    let run = super::predict::replayable(recordings)?;
+    ensure!(
+        run.script.threaded_ranks().is_empty(),
+        "several threads of a rank call MPI, which SimGrid's traces cannot express; export perfetto or otf2"
+    );
+    for caveat in caveats::of_recording(&run) {
+        say(&match caveat.kind {
+            caveats::Kind::Coverage => format!(
+                "warning: the trace holds {} of the run; trace with --exact for all",
+                percent(run.coverage)
+            ),
+            _ => format!("warning: {}", caveat.message),
+        });
+    }
+    outputs.create_folder(&options.output)?;
+    let mut create = |name: &str| outputs.create(&options.output.join(name), options.force);
+    let ranks = run.report.ranks.len();
+    let lines = |line: fn(usize) -> String| (0..ranks).map(|rank| line(rank) + "\n").collect();
+    let file_name = |rank| format!("rank-{rank}.txt");
+    let texts = [
+        ("traces.txt", lines(file_name)),
+        ("hosts.txt", lines(|rank| format!("host{rank}"))),
+        ("platform.xml", simgrid::platform(ranks)),
+    ];
+    let mut write = || {
+        for (name, text) in &texts {
+            create(name)?.write_all(text.as_bytes())?;
+        }
+        for rank in 0..ranks {
+            simgrid::write_rank(&run, rank as u32, BufWriter::new(create(&file_name(rank))?))?;
+        }
+        Ok(())
+    };
+    Ok(write())
 }
 
 fn with_events<T>(

@@ -1,11 +1,13 @@
 //! The command line: one file a command, which parses and wires.
 
+mod calibrate;
 mod cluster;
 mod compare;
 mod export;
 mod hosts;
 mod import;
 mod output;
+mod predict;
 mod progress;
 mod recordings;
 mod report;
@@ -57,6 +59,10 @@ enum Command {
     Stuck(stuck::Options),
     /// Attach on every host of a job, through Slurm or ssh
     Cluster(cluster::Options),
+    /// Measure a platform into a file, for `predict`
+    Calibrate(calibrate::Options),
+    /// Predict how long a recorded run would take on other platforms
+    Predict(predict::Options),
     #[command(hide = true)]
     Agent(cluster::AgentOptions),
 }
@@ -72,6 +78,8 @@ pub fn run() -> Result<ExitCode> {
         Some(Command::Import(options)) => import::run(&options),
         Some(Command::Stuck(options)) => stuck::run(&options),
         Some(Command::Cluster(options)) => cluster::run(&options),
+        Some(Command::Calibrate(options)) => calibrate::run(&options),
+        Some(Command::Predict(options)) => predict::run(&options),
         Some(Command::Agent(options)) => cluster::run_agent(&options),
     }
 }

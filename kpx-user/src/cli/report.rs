@@ -8,8 +8,10 @@ use anyhow::Result;
 
 use super::recordings::{Excerpt, Recordings};
 use super::{output, require, sources};
+use crate::analysis::predict::{Changes, predict};
 use crate::analysis::timeline::{MOST_EVENTS, Timeline};
 use crate::job::caller::{self, Outputs};
+use crate::platform;
 use crate::render::{self, html};
 
 const LEAST_SHARE: f64 = 0.01;
@@ -47,6 +49,9 @@ struct PageOptions {
     /// Put no source text into the page
     #[arg(long, conflicts_with = "source_dir")]
     no_source: bool,
+    /// Add a prediction for this platform's file or name; repeatable
+    #[arg(long, value_name = "FILE")]
+    platform: Vec<PathBuf>,
     #[command(flatten)]
     excerpt: Excerpt,
 }
@@ -55,8 +60,11 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     let page = &options.page;
     require(
         options.format == Format::Html
-            || page.excerpt.is_whole() && page.source_dir.is_empty() && !page.no_source,
-        "--from, --to, --source-dir and --no-source go with --format html",
+            || page.excerpt.is_whole()
+                && page.source_dir.is_empty()
+                && !page.no_source
+                && page.platform.is_empty(),
+        "--from, --to, --source-dir, --no-source and --platform go with --format html",
     );
     let (recordings, mut outputs) = (Recordings::find(&options.recordings)?, Outputs::default());
     let mut file = None;
@@ -91,10 +99,17 @@ fn make_page(recordings: &Recordings, options: &PageOptions) -> Result<String> {
             "{shown} is not a folder; check --source-dir"
         );
     }
+    let platforms = platform::load_all(&options.platform)?;
     let (analysis, journal) = recordings.analyse_events(&options.excerpt, MOST_EVENTS)?;
     let (report, (outline, events)) = (analysis.report(), analysis.events(journal));
     let mut timeline = Timeline::new(&outline);
     recordings.read_events(&outline, events, |event| timeline.take(event))?;
+
+    let mut prediction = None;
+    if !platforms.is_empty() {
+        let run = super::predict::replayable(recordings)?;
+        prediction = Some(predict(&run, &platforms, &Changes::default(), true));
+    }
 
     let traced = UNIX_EPOCH + Duration::from_nanos(outline.start_unix_ns);
     let files = analysis.annotations(&report).into_iter();
@@ -112,6 +127,7 @@ fn make_page(recordings: &Recordings, options: &PageOptions) -> Result<String> {
         outline: &outline,
         timeline: &timeline,
         flames: &analysis.flames(),
+        prediction: prediction.as_ref(),
         sources: &caller::as_caller(|| Vec::from_iter(files))?,
     }))
 }

@@ -1,6 +1,7 @@
 //! Results as text and JSON. No metric is computed here.
 
 mod calls;
+mod character;
 pub mod compare;
 pub mod export;
 pub mod format;
@@ -9,6 +10,7 @@ pub mod html;
 mod kernel;
 mod memory;
 mod overview;
+pub mod predict;
 mod profile;
 pub mod stuck;
 mod threads;
@@ -25,6 +27,7 @@ pub fn text(report: &Report) -> String {
     overview::write(&mut out, report);
     hosts::write(&mut out, report);
     waits::write(&mut out, report);
+    character::write(&mut out, report);
     calls::write(&mut out, report, TOP_ROWS);
     threads::write(&mut out, report, TOP_ROWS);
     kernel::write(&mut out, report, TOP_ROWS);

@@ -2,6 +2,7 @@
 
 mod collectives;
 mod messages;
+mod observers;
 
 use rustc_hash::FxHashMap;
 
@@ -15,6 +16,7 @@ use super::matching::{
 use super::processes::{Directory, Process, ProcessIndex};
 use super::replay::{NO_SPAN, Needed, Thread};
 use super::sight::{Stretch, View};
+use crate::analysis::character::Habits;
 use crate::recording::{Outcome, RequestChange, UNKNOWN_PEER};
 use crate::runtimes::calls::Mode;
 
@@ -108,6 +110,7 @@ pub struct Shared<'a> {
     pub lanes: &'a mut Lanes,
     pub collectives: &'a mut Collectives,
     pub threads: &'a mut [Thread],
+    pub habits: &'a mut Habits,
     pub view: View,
     /// The replay's number for the latest stretch in which everything is seen.
     pub span: u32,
@@ -184,19 +187,30 @@ impl<'a> Intake<'a, '_> {
             thread,
             step: own.next_step(),
         };
+        if let Some(scribe) = &mut self.shared.operations.scribe {
+            let act = if is_followed && is_spanned {
+                self.shared.span
+            } else {
+                NO_SPAN
+            };
+            scribe.begin_call(thread, act, row.start_ns);
+            scribe.note_races((kind.takes_any && act != NO_SPAN).into());
+        }
         let mut needed = Needed::NOTHING;
         self.act(row, kind, changes, entry, &mut needed);
         if is_followed {
             (self.shared.operations).share_call(needed.operations, needed.is_unknown);
             let own = &mut self.shared.threads[thread as usize];
-            own.clock.leads |= !std::mem::replace(&mut self.process.has_communicated, true);
+            let is_first = !std::mem::replace(&mut self.process.has_communicated, true);
+            own.clock.leads |= is_first;
             let is_timed = row.outcome != Outcome::Unfinished;
             let span = if is_spanned && is_timed {
                 self.shared.span
             } else {
                 NO_SPAN
             };
-            own.add_step(row, &needed, is_seen, span);
+            let passage = own.add_step(row, &needed, is_seen, span);
+            self.observe(thread, &passage, is_first);
         }
         if self.process.requests.pending.len() > MOST_REQUESTS {
             self.process.requests.abandon(self.shared.operations);
@@ -385,6 +399,10 @@ impl<'a> Intake<'a, '_> {
             Side::Collective(_) if operation.posted == entry => view.collectives,
             _ => view.messages,
         };
+        let (side, cue) = (operation.side, operation.cue);
+        if let Some(scribe) = &mut self.shared.operations.scribe {
+            scribe.complete(side, cue);
+        }
         // A call that is not followed makes no step, which would let go of the operation.
         if self.follows(stretch, row) {
             let operation = &mut self.shared.operations[id];

@@ -59,6 +59,10 @@ pub struct CallKind {
     pub starts_requests: bool,
     /// Whether messages cannot be followed while the call is not probed.
     pub hides_messages: bool,
+    /// Of a collective that moves data, or a barrier.
+    pub pattern: Option<Pattern>,
+    /// It completes whichever requests happen to be done.
+    pub takes_any: bool,
 }
 
 impl CallKind {
@@ -67,6 +71,8 @@ impl CallKind {
         mode: Mode::Blocking,
         starts_requests: false,
         hides_messages: false,
+        pattern: None,
+        takes_any: false,
     };
 
     pub fn named(name: &str) -> Self {
@@ -80,6 +86,11 @@ impl CallKind {
             role,
             mode: call.mode,
             starts_requests: call.operation == Operation::Start,
+            pattern: match call.operation {
+                Operation::Collective(pattern) => Some(pattern),
+                _ => None,
+            },
+            takes_any: call.has(Argument::Index),
             hides_messages: touches_requests
                 || call.group() == Group::PointToPoint
                 || matches!(role, Role::Probe { takes: true } | Role::FreeCommunicator),

@@ -14,8 +14,8 @@ mod track;
 pub use blame::{Doing, Origin, Origins};
 pub use critical_path::PathTimes;
 pub use site::{Cause, SiteTimes};
-pub use step::{NO_SPAN, Needed};
-pub use thread::{SMALL_MESSAGE_BYTES, Thread};
+pub use step::{NO_SPAN, Needed, own_ns};
+pub use thread::{Passage, SMALL_MESSAGE_BYTES, Thread};
 
 use self::journal::Journal;
 use self::step::Step;
@@ -24,6 +24,7 @@ use super::matching::{
     Collectives, Dependence, Lanes, NO_OPERATION, OperationId, Operations, Point, Side, Verdict,
 };
 use super::results::WaitKind;
+use super::script::Scribe;
 use super::sight::Gaps;
 
 /// The probes cannot resolve a shorter wait.
@@ -119,7 +120,7 @@ impl Replay {
                 matches.operations.release(id);
                 id = step.operations;
             }
-            self.leave(index);
+            self.leave(index, matches.operations.scribe.as_deref_mut());
         }
     }
 
@@ -229,7 +230,7 @@ impl Replay {
     }
 
     /// A call that both receives and sends waits for data first, and for its receivers only beyond that.
-    fn leave(&mut self, index: u32) {
+    fn leave(&mut self, index: u32, mut scribe: Option<&mut Scribe>) {
         let (mut from_ns, mut waited_ns) = (self.threads[index as usize].step().start_ns, 0);
         for role in 0..2 {
             let latest = self.threads[index as usize].latest[role].take();
@@ -256,6 +257,13 @@ impl Replay {
                     to_ns: entry.time_ns,
                     kind,
                 });
+            }
+            if let Some(scribe) = &mut scribe {
+                scribe.note_wait(
+                    (index, thread.step_number()),
+                    thread,
+                    [from_ns, entry.time_ns],
+                );
             }
             thread.waits.push(PastWait {
                 from_ns,

@@ -1,3 +1,4 @@
+mod prediction;
 mod recorder;
 mod script;
 mod simulation;
@@ -137,6 +138,7 @@ fn damaged_records_give_a_report_all_the_same() {
                 }
             }
         }
+        prediction::replay_everywhere(records.clone());
         let report = analyse(records).report();
         let waiting_s = report.waits.mpi_time.waiting_s;
         let in_calls_s: f64 = report.call_sites.iter().map(|it| it.totals.time_s).sum();

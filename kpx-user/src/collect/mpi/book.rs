@@ -129,7 +129,11 @@ impl CallBook {
             }
             if matches!(outcome, Outcome::Done | Outcome::Unfinished) {
                 let volume = volume::of(call, || self.communicators.neighbours(handle?, code));
+                let is_wildcard = row.receive.peer == ANY;
                 self.apply(site, call, volume, &mut row, log);
+                if is_wildcard && row.receive.peer != ANY {
+                    log.add_hidden_wildcard();
+                }
             }
         }
         log.add_call(&row);

@@ -62,6 +62,10 @@ impl CallLog {
         self.requests += 1;
     }
 
+    pub fn add_hidden_wildcard(&mut self) {
+        self.columns.hidden_wildcards += 1;
+    }
+
     pub fn add_call(&mut self, row: &Row) {
         let columns = &mut self.columns;
         if columns.call.is_empty() {

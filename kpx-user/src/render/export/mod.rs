@@ -4,6 +4,7 @@ pub mod csv;
 pub mod folded;
 pub mod otf2;
 pub mod perfetto;
+pub mod simgrid;
 
 use anyhow::Result;
 

@@ -3,10 +3,12 @@
 //! A section is a function from the run to a `Section`, or to `None` if it has nothing to show.
 
 mod calls;
+mod character;
 mod flames;
 mod memory;
 mod overview;
 mod phases;
+mod prediction;
 mod profile;
 mod ranks;
 mod source;
@@ -27,6 +29,7 @@ use super::overview::notes;
 use crate::analysis::annotations::AnnotatedFile;
 use crate::analysis::events::Outline;
 use crate::analysis::flames::Flames;
+use crate::analysis::predict::Prediction;
 use crate::analysis::report::Report;
 use crate::analysis::timeline::Timeline;
 use crate::wording::plain;
@@ -40,6 +43,7 @@ pub struct Run<'a> {
     pub outline: &'a Outline<'a>,
     pub timeline: &'a Timeline,
     pub flames: &'a Flames,
+    pub prediction: Option<&'a Prediction>,
     pub sources: &'a [(AnnotatedFile, Option<SourceText>)],
 }
 
@@ -57,6 +61,8 @@ const SECTIONS: &[fn(&Run) -> Option<Section>] = &[
     waits::section,
     calls::section,
     traffic::section,
+    character::section,
+    prediction::section,
     threads::regions,
     threads::locks,
     threads::system,

@@ -14,6 +14,7 @@ mod job;
 mod memory;
 mod page;
 mod peers;
+mod prediction;
 mod recovery;
 mod slowdown;
 mod soak;
@@ -72,6 +73,14 @@ enum Benchmark {
     Analysis,
     /// The top finding's cost, against the time that its cure saves
     Cures,
+    /// Predictions of planted programs, against their runs over TCP
+    PredictPlanted,
+    /// Predictions of LAMMPS and GROMACS, against their runs over TCP
+    PredictReal,
+    /// SimGrid's replay of the export, against the prediction
+    Simgrid,
+    /// Speed of prediction, on generated recordings
+    PredictSpeed,
     /// Slowdown at 100,000 parallel regions, and context switches, a second
     Threads,
     /// What a context switch costs a process outside the job
@@ -110,6 +119,10 @@ impl Benchmark {
             Self::ReportDelay => footprint::report_delay(),
             Self::Analysis => analysis::speed(rounds),
             Self::Cures => analysis::cures(rounds),
+            Self::PredictPlanted => prediction::accuracy(&prediction::PLANTED, rounds),
+            Self::PredictReal => prediction::accuracy(&prediction::REAL, rounds),
+            Self::Simgrid => prediction::against_simgrid(),
+            Self::PredictSpeed => prediction::speed(rounds),
             Self::Threads => slowdown::threads(rounds),
             Self::Outsider => threads::outsider(rounds),
             Self::Cluster => cluster::large_report(),

@@ -38,6 +38,21 @@ impl Intake<'_, '_> {
         };
         let shared = &mut *self.shared;
         let outgoing = shared.operations.add(operation);
+        let (kind, bytes) = (
+            shared.kinds.of(row.call),
+            [row.send.bytes, row.receive.bytes],
+        );
+        if kind.pattern.is_some() && row.send.bytes > 0 {
+            shared.habits.sizes.add(row.send.bytes as u64);
+        }
+        if flow != Flow::Unknown
+            && !is_inter
+            && (kind.pattern.is_none() || bytes.iter().all(|&it| it >= 0))
+        {
+            shared
+                .operations
+                .cue(outgoing, |scribe| scribe.enter(kind.pattern, bytes));
+        }
         let traced = || resolved.traced(self.process, shared.directory);
         (shared.collectives).enter(seat, outgoing, traced, shared.operations);
         Posting {

@@ -75,6 +75,9 @@ impl Intake<'_, '_> {
             return;
         }
         self.shared.lanes.tally.seen += 1;
+        if let Some(bytes) = bytes {
+            self.shared.habits.sizes.add(bytes);
+        }
         let Some((local, resolved, identity)) = communicator
             .and_then(|(local, resolved)| Some((local, resolved, resolved.identity?)))
             .filter(|_| world_rank.is_some() && envelope.tag >= 0)
@@ -95,6 +98,7 @@ impl Intake<'_, '_> {
         };
         let operations = &mut *self.shared.operations;
         let (id, is_threaded) = (operations.add(send), self.process.is_threaded);
+        operations.cue(id, |scribe| scribe.send(mode, envelope.bytes, destination));
         let lane = (address, resolved.is_world);
         (self.shared.lanes).send(lane, (id, place), is_threaded, operations);
         posting.is_unknown = false;
@@ -144,6 +148,7 @@ impl Intake<'_, '_> {
                         }
                     },
                 };
+                let is_wildcard = source == ANY_SOURCE;
                 let mut receive = Operation::new(Side::Receive, entry, row.end_ns);
                 (receive.source, receive.tag) = (source, envelope.tag.max(ANY));
                 // A status has replaced the buffer's size, though not always with the message's.
@@ -151,6 +156,9 @@ impl Intake<'_, '_> {
                     receive.bytes = envelope.bytes;
                 }
                 posting.receive = self.shared.operations.add(receive);
+                self.shared
+                    .operations
+                    .cue(posting.receive, |scribe| scribe.receive(is_wildcard));
                 posting.receive
             }
         };
@@ -185,6 +193,9 @@ impl Intake<'_, '_> {
             (receive.bytes, receive.has_exact_size) = (envelope.bytes, true);
         }
         let id = self.shared.operations.add(receive);
+        self.shared
+            .operations
+            .cue(id, |scribe| scribe.receive(false));
         self.process.requests.peeked = Some((id, row.communicator, envelope.peer));
         self.attach(id, row, entry, needed);
     }

@@ -380,6 +380,11 @@ impl Instances {
         let instance = &mut self.slots[index as usize];
         instance.entries.clear();
         (instance.is_whole, instance.reached, instance.ideal_ns) = (is_whole, 0, 0);
+        if is_whole && let Some(mut scribe) = operations.scribe.take() {
+            let cues = calls.iter().map(|&(_, id)| operations[id].cue);
+            scribe.gather(cues, operations[calls[0].1].source);
+            operations.scribe = Some(scribe);
+        }
         let root = root_entry(calls, operations);
         #[cfg(test)]
         let first = operations[calls[0].1].posted;

@@ -5,6 +5,7 @@ use std::ops::{Index, IndexMut};
 use crate::analysis::waits::kinds::SendMode;
 use crate::analysis::waits::processes::ProcessIndex;
 use crate::analysis::waits::results::WaitKind;
+use crate::analysis::waits::script::{NO_CUE, Scribe};
 
 pub type OperationId = u32;
 pub const NO_OPERATION: OperationId = u32::MAX;
@@ -90,6 +91,8 @@ pub struct Operation {
     pub verdict: Verdict,
     /// The next operation that the same call completed.
     pub next: OperationId,
+    /// Its place in the script.
+    pub cue: u32,
     holders: u8,
 }
 
@@ -113,6 +116,7 @@ impl Operation {
             is_paired: false,
             verdict: Verdict::Pending,
             next: NO_OPERATION,
+            cue: NO_CUE,
             holders: 2,
         }
     }
@@ -139,6 +143,7 @@ pub struct Operations {
     added: usize,
     /// The instances of collectives that operations have stopped referring to.
     pub left_instances: Vec<u32>,
+    pub scribe: Option<Box<Scribe>>,
     /// The sends and receives that were paired, for the tests to check.
     #[cfg(test)]
     pub pairs: Vec<[Point; 2]>,
@@ -154,6 +159,14 @@ impl Operations {
         }
         self.slots.push(operation);
         self.slots.len() as OperationId - 1
+    }
+
+    /// Has the script, if one is being written, give an operation its cue.
+    #[inline]
+    pub fn cue(&mut self, id: OperationId, write: impl FnOnce(&mut Scribe) -> u32) {
+        if let Some(scribe) = &mut self.scribe {
+            self.slots[id as usize].cue = write(scribe);
+        }
     }
 
     /// Has the free slots used in order, so that a process's operations lie together in memory.
@@ -206,6 +219,10 @@ impl Operations {
         // The receive may know only its buffer's size, and a wildcard.
         (self[receive].bytes, self[receive].tag) = (self[send].bytes, self[send].tag);
         self[receive].is_paired = true;
+        if let Some(scribe) = &mut self.scribe {
+            let [send, receive] = [send, receive].map(|id| self.slots[id as usize].cue);
+            scribe.pair(send, receive, received.thread);
+        }
         let for_send = Verdict::Partner {
             entry: received,
             kind: WaitKind::LateReceiver,

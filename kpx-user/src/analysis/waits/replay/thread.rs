@@ -69,6 +69,16 @@ impl Timed for Absence {
     }
 }
 
+/// A step as it is taken in, with what led up to it.
+pub struct Passage {
+    pub step: Step,
+    /// The end of the step before, and the time outside MPI since then.
+    pub from_ns: u64,
+    pub burst_ns: u64,
+    pub empty_polls: u64,
+    pub half_call_cost_ns: u64,
+}
+
 #[derive(Clone, Default)]
 pub struct Thread {
     pub process: ProcessIndex,
@@ -81,6 +91,8 @@ pub struct Thread {
     pub absences: Track<Absence>,
     pub waits: Track<PastWait>,
     pub path: Box<PathTimes>,
+    /// Its number among those whose loops are looked for.
+    pub rhythm: Option<u8>,
 
     /// The absences for the tracer that no call has passed yet.
     displacements: VecDeque<Absence>,
@@ -88,6 +100,8 @@ pub struct Thread {
     useful_since_step_ns: u64,
     half_call_cost_ns: u64,
     poll_run: u64,
+    empty_polls: u64,
+    last_step_end_ns: u64,
 
     pub clock: Clock,
     steps: VecDeque<Step>,
@@ -180,17 +194,18 @@ impl Thread {
 
     pub fn add_empty_poll(&mut self, row: &Row) {
         let (site, busy_ns) = self.pass_call(row);
+        self.empty_polls += 1;
         self.sites[site as usize].add_empty_poll(self.poll_run, row.start_ns, busy_ns);
     }
 
     #[inline]
-    pub fn add_step(&mut self, row: &Row, needed: &Needed, is_seen: bool, span: u32) {
+    pub fn add_step(&mut self, row: &Row, needed: &Needed, is_seen: bool, span: u32) -> Passage {
         let (site, busy_ns) = self.pass_call(row);
         let polls = &self.sites[site as usize].polls;
         let is_polled = polls.run == self.poll_run
             && polls.busy_ns >= (row.start_ns - polls.from_ns) / LEAST_POLLING_DENSITY;
         self.poll_run += 1;
-        self.steps.push_back(Step {
+        let step = Step {
             start_ns: if is_polled {
                 polls.from_ns
             } else {
@@ -209,7 +224,15 @@ impl Thread {
                 .bytes
                 .is_some_and(|bytes| bytes <= SMALL_MESSAGE_BYTES),
             is_seen,
-        });
+        };
+        self.steps.push_back(step);
+        Passage {
+            step,
+            from_ns: std::mem::replace(&mut self.last_step_end_ns, row.end_ns),
+            burst_ns: step.ideal_ns,
+            empty_polls: std::mem::take(&mut self.empty_polls),
+            half_call_cost_ns: self.half_call_cost_ns,
+        }
     }
 
     #[inline]
@@ -246,6 +269,11 @@ impl Thread {
             }
         }
         self.has_entered
+    }
+
+    /// The number of the step that it has entered.
+    pub fn step_number(&self) -> u32 {
+        self.first_step.wrapping_add(self.cursor as u32)
     }
 
     /// The step that it has entered.

@@ -7,6 +7,7 @@ use super::findings::{self, Losses};
 use super::sites::{self, SiteSplit, Windows};
 use super::{Matched, Matching, MpiTime, Traffic, WaitReport};
 use crate::analysis::catalog::Catalog;
+use crate::analysis::character;
 use crate::analysis::efficiency::{max, mean};
 use crate::analysis::ranks::{RankTotals, Window};
 use crate::analysis::report::{Basis, Method, Rank, Report};
@@ -103,8 +104,34 @@ impl Waits {
                 .extend([("mpi_time", calls), ("wait_sites", calls)]);
         }
         self.add_warnings(report, unknown);
+        let small_s = splits.iter().map(|split| split.small_s).sum();
         drop(splits);
         report.ranks = ranks;
+        self.characterize(report, small_s, (window, catalog), naming.ranks);
+    }
+
+    /// `ranks` are by thread.
+    fn characterize(
+        &self,
+        report: &mut Report,
+        small_s: f64,
+        (window, catalog): (Window, &Catalog),
+        ranks: &[Option<u32>],
+    ) {
+        let evidence = character::Evidence {
+            habits: &self.habits,
+            window,
+            catalog,
+            small_s,
+            rank: &|thread| ranks[thread as usize].unwrap_or(u32::MAX),
+            site: &|thread, site| {
+                let site = &self.replay.threads[thread as usize].sites[site as usize];
+                (site.call, site.location)
+            },
+        };
+        report.characterization = character::characterize(report, &evidence);
+        let basis = report.basis["matching"].filter(|_| report.characterization.is_some());
+        report.basis.insert("characterization", basis);
     }
 
     /// Whether the share of the window that was `seen` can stand for all of it.

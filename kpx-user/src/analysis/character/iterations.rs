@@ -1,0 +1,300 @@
+//! Finds the loops in one thread's calls.
+//!
+//! The call site that follows the most computing is the *anchor*, and cuts the calls into laps. Laps
+//! that visit the same sites are a loop's iterations, in any order and however often. An odd lap
+//! among them counts too, as a time step that also writes output does. What is left over is cut
+//! again, by an anchor of its own.
+//!
+//! ```text
+//! s s A b b A b b A b r r A b b A b b X y X y X y     A: 5 iterations    X: 3 iterations
+//! ```
+
+use std::hash::BuildHasher;
+use std::ops::Range;
+
+use rustc_hash::{FxBuildHasher, FxHashMap};
+
+const FEWEST_ITERATIONS: usize = 3;
+const MOST_ANCHORS: usize = 24;
+const MOST_LISTED_SITES: usize = 32;
+/// The share of a loop's laps that are alike, and how many others may come in a row.
+const LEAST_ALIKE: f64 = 0.6;
+const MOST_ODD_LAPS: usize = 2;
+/// An odd lap that takes so many times the time, or any lap so many times the calls, is no iteration.
+const LONGEST_LAP: f32 = 10.0;
+/// An odd lap holds a loop of its own if repeated calls follow this share of its time.
+const LEAST_INNER_LOOP: f32 = 0.4;
+/// A burst of less than this share of its site's mean is only the gap between two calls of a batch.
+const SLIGHT_BURST: f32 = 0.125;
+
+/// A call, with the computing before it.
+#[derive(Clone, Copy)]
+pub struct Beat {
+    /// Small numbers.
+    pub site: u32,
+    pub burst_s: f32,
+    /// The two together: as recorded, and without the cost of tracing.
+    pub wall_s: f32,
+    pub own_s: f32,
+}
+
+#[derive(Clone)]
+pub struct Body {
+    /// Stands for the set of its sites.
+    pub signature: u64,
+    pub calls: usize,
+    pub sites: Vec<u32>,
+}
+
+pub struct Found {
+    pub body: Body,
+    pub calls: Range<usize>,
+    pub iterations: usize,
+}
+
+struct Lap {
+    calls: Range<usize>,
+    signature: u64,
+    time_s: f32,
+}
+
+/// In the order of the calls.
+pub fn find(beats: &[Beat]) -> Vec<Found> {
+    let sites = beats
+        .iter()
+        .map(|it| it.site as usize + 1)
+        .max()
+        .unwrap_or(0);
+    let (mut found, mut has_failed) = (Vec::<Found>::new(), vec![false; sites]);
+    for _ in 0..MOST_ANCHORS {
+        let starts = [0].into_iter().chain(found.iter().map(|it| it.calls.end));
+        let ends = found.iter().map(|it| it.calls.start).chain([beats.len()]);
+        let free: Vec<Range<usize>> = starts.zip(ends).map(|(from, to)| from..to).collect();
+        let mut totals = vec![(0, 0.0); sites];
+        for beat in free.iter().flat_map(|range| &beats[range.clone()]) {
+            let total = &mut totals[beat.site as usize];
+            *total = (total.0 + 1, total.1 + f64::from(beat.burst_s));
+        }
+        let candidates =
+            (0..sites).filter(|&it| totals[it].0 >= FEWEST_ITERATIONS && !has_failed[it]);
+        let Some(anchor) = candidates.max_by(|&a, &b| totals[a].1.total_cmp(&totals[b].1)) else {
+            break;
+        };
+        let slight_s = SLIGHT_BURST * (totals[anchor].1 / totals[anchor].0 as f64) as f32;
+        let laps = laps(beats, &free, (anchor as u32, slight_s), sites);
+        let more = loops(beats, &free, &laps);
+        has_failed[anchor] = more.is_empty();
+        found.extend(more);
+        found.sort_by_key(|it| it.calls.start);
+    }
+    found
+}
+
+/// The most frequent value, and its share.
+fn commonest<T: Copy + Ord + std::hash::Hash>(values: impl Iterator<Item = T>) -> Option<(T, f64)> {
+    let mut counts = FxHashMap::<T, usize>::default();
+    values.for_each(|value| *counts.entry(value).or_default() += 1);
+    let (&value, &count) = counts
+        .iter()
+        .max_by_key(|&(&value, &count)| (count, value))?;
+    Some((value, count as f64 / counts.values().sum::<usize>() as f64))
+}
+
+fn laps(
+    beats: &[Beat],
+    free: &[Range<usize>],
+    (anchor, slight_s): (u32, f32),
+    sites: usize,
+) -> Vec<Lap> {
+    let places = free
+        .iter()
+        .enumerate()
+        .flat_map(|(part, range)| range.clone().map(move |at| (part, at)));
+    let mut cuts: Vec<(usize, usize)> = places.filter(|it| beats[it.1].site == anchor).collect();
+    // A site that an iteration calls several times in a row follows real computing only once.
+    let is_long = |cut: &(usize, usize)| beats[cut.1].burst_s >= slight_s;
+    let long: Vec<usize> = (0..cuts.len()).filter(|&it| is_long(&cuts[it])).collect();
+    let spacing = commonest(long.windows(2).map(|it| it[1] - it[0]));
+    if long.len() >= FEWEST_ITERATIONS && spacing.is_some_and(|it| it.0 > 1 && it.1 >= LEAST_ALIKE)
+    {
+        cuts.retain(is_long);
+    }
+    let mut last_seen = vec![usize::MAX; sites];
+    let lap = |pair: &[(usize, usize)]| {
+        let mut lap = Lap {
+            calls: pair[0].1..pair[1].1,
+            signature: 0,
+            time_s: 0.0,
+        };
+        for beat in &beats[lap.calls.clone()] {
+            if std::mem::replace(&mut last_seen[beat.site as usize], pair[0].1) != pair[0].1 {
+                let hash = FxBuildHasher.hash_one(beat.site + 1);
+                lap.signature = lap
+                    .signature
+                    .wrapping_add(hash.wrapping_mul(hash >> 17 | 1));
+            }
+            lap.time_s += beat.own_s;
+        }
+        lap
+    };
+    cuts.windows(2)
+        .filter(|it| it[0].0 == it[1].0)
+        .map(lap)
+        .collect()
+}
+
+fn holds_a_loop(beats: &[Beat], lap: &Lap) -> bool {
+    let mut sites = FxHashMap::<u32, (usize, f32, f32)>::default();
+    for beat in &beats[lap.calls.clone()] {
+        let (count, sum_s, longest_s) = sites.entry(beat.site).or_default();
+        (*count, *sum_s, *longest_s) = (
+            *count + 1,
+            *sum_s + beat.burst_s,
+            longest_s.max(beat.burst_s),
+        );
+    }
+    let repeated = sites.values().filter(|it| it.0 >= FEWEST_ITERATIONS);
+    repeated.map(|it| it.1 - it.2).sum::<f32>() >= LEAST_INNER_LOOP * lap.time_s
+}
+
+/// The runs of the commonest kind of lap.
+fn loops(beats: &[Beat], free: &[Range<usize>], laps: &[Lap]) -> Vec<Found> {
+    let Some((signature, _)) = commonest(laps.iter().map(|it| it.signature)) else {
+        return Vec::new();
+    };
+    let mut alike: Vec<&Lap> = laps.iter().filter(|it| it.signature == signature).collect();
+    let middle = alike.len() / 2;
+    let typical_s = alike
+        .select_nth_unstable_by(middle, |a, b| a.time_s.total_cmp(&b.time_s))
+        .1
+        .time_s;
+    let typical = *alike
+        .select_nth_unstable_by_key(middle, |it| it.calls.len())
+        .1;
+    let mut sites = Vec::new();
+    for beat in &beats[typical.calls.clone()] {
+        if sites.len() < MOST_LISTED_SITES && !sites.contains(&beat.site) {
+            sites.push(beat.site);
+        }
+    }
+    let calls = typical.calls.len();
+    let body = Body {
+        signature,
+        calls,
+        sites,
+    };
+    let is_short = |lap: &Lap| lap.calls.len() as f32 <= LONGEST_LAP * calls as f32;
+    let is_alike =
+        |lap: &Lap| lap.signature == signature && (is_short(lap) || lap.time_s <= 2.0 * typical_s);
+    let may_be_odd = |lap: &Lap| lap.time_s <= LONGEST_LAP * typical_s && !holds_a_loop(beats, lap);
+    let (mut found, mut next) = (Vec::<Found>::new(), 0);
+    while let Some(first) = (next..laps.len()).find(|&it| is_alike(&laps[it])) {
+        let (mut last, mut count) = (first, 1);
+        for at in first + 1..laps.len() {
+            if laps[at].calls.start != laps[at - 1].calls.end {
+                break;
+            } else if is_alike(&laps[at]) {
+                (last, count) = (at, count + 1);
+            } else if at - last > MOST_ODD_LAPS || !may_be_odd(&laps[at]) {
+                break;
+            }
+        }
+        next = last + 1;
+        if count + 1 >= FEWEST_ITERATIONS && count as f64 >= LEAST_ALIKE * (next - first) as f64 {
+            let (from, to) = (laps[first].calls.start, laps[last].calls.end);
+            let room = &free[free.partition_point(|range| range.end <= from)];
+            let floor = room.start.max(found.last().map_or(0, |it| it.calls.end));
+            let ceiling = laps
+                .get(next + 1)
+                .map_or(room.end, |lap| lap.calls.start.min(room.end));
+            // The last iteration has no anchor after it, and the first may begin before its own.
+            let is_own = |&at: &usize| body.sites.contains(&beats[at].site);
+            let tail = (to..ceiling).take(calls).take_while(is_own).count();
+            let head = (floor..from)
+                .rev()
+                .take(calls - tail)
+                .take_while(is_own)
+                .count();
+            found.push(Found {
+                body: body.clone(),
+                calls: from - head..to + tail,
+                iterations: next - first + 1,
+            });
+            next += 1;
+        }
+    }
+    found
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A capital follows a millisecond of computing. Gives each loop's calls and iterations.
+    fn found(calls: &str) -> Vec<(usize, usize)> {
+        let beat = |letter: u8| {
+            let burst_s = if letter.is_ascii_uppercase() {
+                1e-3
+            } else {
+                1e-6
+            };
+            Beat {
+                site: letter.to_ascii_lowercase().into(),
+                burst_s,
+                wall_s: burst_s,
+                own_s: burst_s,
+            }
+        };
+        let loops = find(&Vec::from_iter(calls.bytes().map(beat)));
+        assert!(
+            loops
+                .windows(2)
+                .all(|it| it[0].calls.end <= it[1].calls.start)
+        );
+        loops
+            .iter()
+            .map(|it| (it.body.calls, it.iterations))
+            .collect()
+    }
+
+    #[test]
+    fn loops_in_turn_are_told_apart_from_each_other_and_the_setup() {
+        let both = "Abc".repeat(20) + &"Xy".repeat(6);
+        assert_eq!(
+            found(&format!("Stu{}v", both.repeat(2))),
+            [(3, 20), (2, 6), (3, 20), (2, 6)]
+        );
+    }
+
+    #[test]
+    fn a_time_step_is_not_its_swaps_and_counts_when_it_rebuilds() {
+        let steps = "fgfgRsrs".repeat(9) + "eebbRsrs";
+        assert_eq!(found(&(steps.repeat(5) + "fgfgRsrs")), [(8, 51)]);
+        assert_eq!(found(&"Aaaaaa".repeat(30)), [(6, 30)]);
+    }
+
+    #[test]
+    fn an_anchor_that_comes_twice_an_iteration_gives_way_to_one_that_comes_once() {
+        assert_eq!(found(&"AbAc".repeat(30)), [(4, 30)]);
+    }
+
+    #[test]
+    fn calls_that_do_not_repeat_are_no_loop() {
+        assert_eq!(found("AbcAdeAfgAhi"), []);
+        assert_eq!(found(""), []);
+    }
+
+    #[test]
+    fn random_calls_give_loops_that_do_not_overlap() {
+        let mut state = 1_u64;
+        for length in 0..400 {
+            let letter = |_| {
+                state = state
+                    .wrapping_mul(6_364_136_223_846_793_005)
+                    .wrapping_add(1);
+                ['A', 'a', 'B', 'b', 'c'][(state >> 33) as usize % 5]
+            };
+            found(&String::from_iter((0..length).map(letter)));
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! A platform with a run's ranks placed on it, in the terms that the engine needs.
+
+use super::network::Place;
+use super::{Changes, Run};
+use crate::platform::quantity::{Bandwidth, Size};
+use crate::platform::{Link, Placement, Platform, Processor};
+use crate::recording::Host;
+
+/// The brief measures of one processor differ by up to this factor.
+const SAME_PROCESSOR: f64 = 1.25;
+
+#[derive(Clone)]
+pub struct Machine {
+    /// By thread.
+    pub places: Vec<Place>,
+    pub hosts: u32,
+    /// Within a host, and between hosts.
+    pub links: [Link; 2],
+    /// What the recorded computing and preemption are multiplied by.
+    pub compute: f64,
+    pub preemption: f64,
+    pub memory_byte_s: f64,
+}
+
+/// Against the recording's processor.
+#[derive(Clone, Copy)]
+pub struct Speed {
+    pub likely: f64,
+    /// By arithmetic and by memory, the slower first.
+    pub range: [f64; 2],
+}
+
+impl Speed {
+    pub fn of(processor: &Processor, recorded: &Host, changes: &Changes) -> Self {
+        let ratio = |own: Option<f64>, base: f64| {
+            Some((own? / base).clamp(1e-6, 1e6)).filter(|_| base > 0.0)
+        };
+        let arithmetic = ratio(
+            processor.arithmetic.map(|it| it.0),
+            recorded.dependent_flops,
+        );
+        let memory = ratio(processor.memory.map(|it| it.0), recorded.copy_bandwidth);
+        let is_same = processor.model.as_ref() == Some(&recorded.cpu_model)
+            && arithmetic.is_none_or(|it| it.max(1.0 / it) <= SAME_PROCESSOR);
+        let [a, b] = match (
+            processor.speed,
+            arithmetic.or(memory).zip(memory.or(arithmetic)),
+        ) {
+            (Some(speed), _) => [speed.0; 2],
+            (_, Some((a, b))) if !is_same => [a, b],
+            _ => [1.0; 2],
+        }
+        .map(|it| it * changes.cpu_speed.unwrap_or(1.0));
+        Self {
+            likely: (a * b).sqrt(),
+            range: [a.min(b), a.max(b)],
+        }
+    }
+}
+
+impl Machine {
+    pub fn new(run: &Run, platform: &Platform, changes: &Changes, speed: Speed) -> Self {
+        let ranks = run.report.ranks.len().max(1) as u32;
+        let each = changes.ranks_per_host.unwrap_or(platform.ranks_per_host.0);
+        let hosts = ranks.div_ceil(each);
+        let host = |rank| match changes.placement.unwrap_or(platform.placement) {
+            Placement::Block => rank / each,
+            Placement::Cyclic => rank % hosts,
+        };
+
+        let within = platform.within_host.clone().unwrap_or_else(Link::memory);
+        let between = platform.between_hosts.as_ref().unwrap_or(&within).clone();
+        let copying = (platform.processor.memory.map(|it| it.0)).unwrap_or(run.host.copy_bandwidth);
+        let ranks = run.script.parts.iter().map(|part| part.rank.min(ranks - 1));
+        let mut machine = Self {
+            places: ranks
+                .map(|rank| Place {
+                    rank,
+                    host: host(rank),
+                })
+                .collect(),
+            hosts,
+            links: [within, between],
+            compute: run.untraced / speed.likely,
+            preemption: 1.0,
+            memory_byte_s: if copying >= 1.0 { 1.0 / copying } else { 0.0 },
+        };
+        let link = machine.network_mut();
+        changes.latency_s.inspect(|&it| link.set_latency(it));
+        link.bandwidth = changes.bandwidth.map_or(link.bandwidth, Bandwidth);
+        machine
+    }
+
+    /// The link that options and curves are about: the one between hosts, if there are several.
+    pub fn network(&self) -> &Link {
+        &self.links[usize::from(self.hosts > 1)]
+    }
+
+    fn network_mut(&mut self) -> &mut Link {
+        &mut self.links[usize::from(self.hosts > 1)]
+    }
+
+    pub fn eager_limit(&self) -> f64 {
+        self.network().eager_limit.0
+    }
+
+    pub fn with_network(&self, change: impl FnOnce(&mut Link)) -> Self {
+        let mut changed = self.clone();
+        change(changed.network_mut());
+        changed
+    }
+
+    pub fn with_links(&self, change: impl Fn(&Link) -> Link) -> Self {
+        Self {
+            links: self.links.each_ref().map(change),
+            ..self.clone()
+        }
+    }
+
+    /// Every message costs what an empty one does.
+    pub fn without_sizes(&self) -> Self {
+        let sizeless = |link: &Link| Link {
+            bandwidth: Bandwidth(f64::INFINITY),
+            costs: vec![link.cost(0.0)],
+            ..*link
+        };
+        Self {
+            memory_byte_s: 0.0,
+            ..self.with_links(sizeless)
+        }
+    }
+
+    /// Calls take no time but for waiting.
+    pub fn ideal(&self) -> Self {
+        self.without_sizes().with_links(|_| Link {
+            eager_limit: Size(f64::INFINITY),
+            ..Link::plain(0.0, f64::INFINITY)
+        })
+    }
+}

@@ -1,0 +1,71 @@
+//! `kpx-trace calibrate`.
+
+use std::ffi::OsString;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+
+use super::output::{self, Format};
+use super::say;
+use crate::analysis::calibration;
+use crate::job::caller::{self, Outputs};
+use crate::platform::{self, benchmark};
+use crate::render::predict;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The platform's file to make, in a folder that all hosts see
+    #[arg(short, long, value_name = "FILE")]
+    output: PathBuf,
+    /// Overwrite an existing file
+    #[arg(long)]
+    force: bool,
+    /// The platform's name [default: the file's]
+    #[arg(long)]
+    name: Option<String>,
+    /// The C compiler of the launcher's MPI, with any options
+    #[arg(long, value_name = "COMMAND", default_value = "mpicc")]
+    mpicc: String,
+    /// The result's format
+    #[arg(long, value_enum, default_value_t)]
+    format: Format,
+    /// The command that starts the ranks, without a program: mpirun -np 2
+    #[arg(last = true, value_name = "LAUNCHER", required = true)]
+    launcher: Vec<OsString>,
+}
+
+pub fn run(options: &Options) -> Result<ExitCode> {
+    let path = &options.output;
+    caller::check_free(path, options.force)?;
+    let compiler = match Path::new(&options.mpicc).is_file() {
+        true => vec![options.mpicc.clone()],
+        false => shlex::split(&options.mpicc).context("--mpicc has an open quote")?,
+    };
+    let is_device = path.metadata().is_ok_and(|it| !it.is_file()) || path.starts_with("/dev");
+    let folder = path
+        .parent()
+        .filter(|it| !is_device && !it.as_os_str().is_empty());
+    say("Measuring, for a few seconds");
+    let readings = benchmark::run(
+        &compiler,
+        &options.launcher,
+        folder.unwrap_or(Path::new(".")),
+    )?;
+    let stem = path.file_stem().unwrap_or_default().display().to_string();
+    let platform = calibration::fit(options.name.clone().unwrap_or(stem), readings);
+    let mut outputs = Outputs::default();
+    (outputs.create(path, options.force)?)
+        .write_all(platform::text(&platform).as_bytes())
+        .with_context(|| format!("cannot write {}; free some space", path.display()))?;
+    outputs.keep();
+    let summary = calibration::Summary::of(&platform);
+    output::print(
+        &summary,
+        options.format,
+        predict::calibration_text,
+        std::io::stdout().lock(),
+    )?;
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,86 @@
+//! `kpx-trace predict`.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Result, ensure};
+
+use super::output::{self, Format};
+use super::recordings::Recordings;
+use crate::analysis::Analysis;
+use crate::analysis::predict::{Changes, Run, predict};
+use crate::platform::quantity::{Bandwidth, Factor, Time};
+use crate::platform::{self, NOMINAL, Placement};
+use crate::render;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// A recording, or several hosts' recordings of one run, or their folder
+    #[arg(value_name = "REC", required = true)]
+    recordings: Vec<PathBuf>,
+    /// Platforms' files, or nominal platforms' names [default: all of those]
+    #[arg(long, value_name = "FILE", num_args = 1..)]
+    platform: Vec<PathBuf>,
+    /// The network's one-way latency, such as 2us
+    #[arg(long, value_name = "TIME", allow_hyphen_values = true)]
+    latency: Option<Time>,
+    /// The network's bandwidth, such as 10GB/s or 100Gbit/s
+    #[arg(long, value_name = "RATE", allow_hyphen_values = true)]
+    bandwidth: Option<Bandwidth>,
+    /// Compute so many times as fast
+    #[arg(long, value_name = "FACTOR", allow_hyphen_values = true)]
+    cpu_speed: Option<Factor>,
+    /// Put so many ranks on a host
+    #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u32).range(1..))]
+    ranks_per_host: Option<u32>,
+    /// Fill one host after another, or deal the ranks out in turn
+    #[arg(long, value_enum)]
+    placement: Option<Placement>,
+    /// Leave out the curves and the tolerated latency, which take most of the time
+    #[arg(long)]
+    no_curves: bool,
+    /// The result's format
+    #[arg(long, value_enum, default_value_t)]
+    format: Format,
+}
+
+pub fn run(options: &Options) -> Result<ExitCode> {
+    let changes = Changes {
+        latency_s: options.latency.map(|it| it.0),
+        bandwidth: options.bandwidth.map(|it| it.0),
+        cpu_speed: options.cpu_speed.map(|it| it.0),
+        ranks_per_host: options.ranks_per_host,
+        placement: options.placement,
+    };
+    let mut names = options.platform.clone();
+    if names.is_empty()
+        && changes
+            .latency_s
+            .or(changes.bandwidth)
+            .or(changes.cpu_speed)
+            .is_none()
+    {
+        names.extend(NOMINAL.map(|it| it.0.into()));
+    }
+    let platforms = platform::load_all(&names)?;
+    let run = replayable(&Recordings::find(&options.recordings)?)?;
+    let prediction = predict(&run, &platforms, &changes, !options.no_curves);
+    output::print(
+        &prediction,
+        options.format,
+        render::predict::text,
+        std::io::stdout().lock(),
+    )?;
+    Ok(ExitCode::SUCCESS)
+}
+
+pub fn replayable(recordings: &Recordings) -> Result<Run> {
+    let run = recordings
+        .analyse_into(Analysis::for_prediction())?
+        .into_run();
+    ensure!(
+        run.script.calls() > 0 && run.coverage > 0.0,
+        "the recording holds no MPI calls to replay; trace a job that communicates, without --summary or --max-size 0"
+    );
+    Ok(run)
+}
