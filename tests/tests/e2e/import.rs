@@ -149,7 +149,7 @@ fn sharing_needs_a_write_a_modified_hit_and_a_hundredth_of_the_time() {
         assert_eq!(generated(100, &[], clean)["memory"]["sharing"], json!([]));
     }
     let cold = |index: u64| match index {
-        0..10 => Access {
+        0..8 => Access {
             instruction: 0x20,
             ..line(8, [STORE, MODIFIED])(index)
         },

@@ -220,7 +220,8 @@ fn loops(beats: &[Beat], free: &[Range<usize>], laps: &[Lap]) -> Vec<Found> {
                 calls: from - head..to + tail,
                 iterations: next - first + 1,
             });
-            next += 1;
+            // That was the lap which the last iteration began.
+            next += usize::from(laps.get(next).is_some_and(|lap| lap.calls.start == to));
         }
     }
     found

@@ -16,16 +16,23 @@ type Line<'a> = (&'a Subject<'a>, &'a Episode);
 
 impl Evidence<'_> {
     pub(super) fn sharing(&self) -> Vec<Sharing> {
-        let mut groups = BTreeMap::<_, Vec<Line>>::new();
+        // By name, as one mapping is several objects where it has had several blocks.
+        let mut groups = BTreeMap::<_, (BTreeMap<&str, &Arc<Object>>, Vec<Line>)>::new();
         for subject in &self.subjects {
-            for ((_, kind, objects), episode) in &subject.memory.episodes.all {
-                let objects = objects.iter().map(|&id| self.names.object(subject, id));
-                let key = (*kind, BTreeSet::from_iter(objects));
-                groups.entry(key).or_default().push((subject, episode));
+            for ((_, kind, ids), episode) in &subject.memory.episodes.all {
+                let objects = ids.iter().map(|&id| self.names.object(subject, id));
+                let names = BTreeSet::from_iter(objects.clone().map(|it| &it.name));
+                let (kept, lines) = groups.entry((*kind, names)).or_default();
+                for object in objects {
+                    let best = kept.entry(&object.name).or_insert(object);
+                    *best = object.max(*best);
+                }
+                lines.push((subject, episode));
             }
         }
-        let rows = (groups.into_iter())
-            .filter_map(|((kind, objects), lines)| self.judge(kind, &objects, &lines));
+        let rows = (groups.into_iter()).filter_map(|((kind, _), (objects, lines))| {
+            self.judge(kind, &objects.into_values().collect(), &lines)
+        });
         let mut rows: Vec<Sharing> = rows.collect();
         rows.sort_by(|a, b| b.toll.cost_s.total_cmp(&a.toll.cost_s));
         rows

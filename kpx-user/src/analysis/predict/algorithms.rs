@@ -195,7 +195,9 @@ impl Plan {
             Edges::Swap(bit) => own ^ bit,
             Edges::Shift(distance) => own + self.size - distance,
             Edges::Down(distance, _) if own % (2 * distance) == distance => own - distance,
-            Edges::Up(distance, _) if own % (2 * distance) == 0 && own + distance < self.size => {
+            Edges::Up(distance, _)
+                if own.is_multiple_of(2 * distance) && own + distance < self.size =>
+            {
                 own + distance
             }
             _ => return None,

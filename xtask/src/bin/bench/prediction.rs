@@ -187,12 +187,16 @@ pub fn accuracy(subjects: &[Subject], rounds: usize) {
             }
         }
     }
+    summarise(&errors, &in_order, &inside);
+}
+
+fn summarise(errors: &[f64], in_order: &[bool], inside: &[bool]) {
     let share = |all: &[bool]| all.iter().filter(|&&it| it).count() as f64 / all.len() as f64;
     let worst = errors.iter().copied().fold(0.0, f64::max);
     row(
         "Median error",
         Unit::Percent,
-        &[median(&errors)],
+        &[median(errors)],
         Target::AtMost(0.05),
     );
     row("Worst error", Unit::Percent, &[worst], Target::AtMost(0.1));
@@ -200,13 +204,13 @@ pub fn accuracy(subjects: &[Subject], rounds: usize) {
     row(
         &label,
         Unit::Percent,
-        &[share(&in_order)],
+        &[share(in_order)],
         Target::AtLeast(1.0),
     );
     row(
         "Intervals that hold the real median",
         Unit::Percent,
-        &[share(&inside)],
+        &[share(inside)],
         Target::None,
     );
 }

@@ -155,10 +155,11 @@ fn the_tolerated_latency_is_the_slack_and_the_allowed_slowdown() {
 #[test]
 fn sends_that_need_buffering_are_unsound_where_there_is_none() {
     let calls = [1, 0].map(|peer| {
-        vec![
-            message("MPI_Send", peer, [1, 1]),
-            message("MPI_Recv", peer, [2, 2]),
-        ]
+        let mut send = message("MPI_Send", peer, [1, 1]);
+        let mut receive = message("MPI_Recv", peer, [2, 2]);
+        // Every library buffers a tiny message.
+        (send.send.bytes, receive.receive.bytes) = (1000, 1000);
+        vec![send, receive]
     });
     let run = run_of(whole_run(calls.to_vec()));
     let hangs = |eager_limit| {
@@ -167,5 +168,5 @@ fn sends_that_need_buffering_are_unsound_where_there_is_none() {
             .iter()
             .any(|it| it.kind == Kind::Deadlock && it.unsound)
     };
-    assert_eq!([8.0, 7.0].map(hangs), [false, true]);
+    assert_eq!([1000.0, 999.0].map(hangs), [false, true]);
 }
