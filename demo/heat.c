@@ -1,7 +1,7 @@
 // Heat spreads through a plate that is cut into one strip a rank. The strips are equally large, but
 // the last one burns, and its chemistry takes time, for which the other ranks wait.
 //
-// Prints one line once it is under way, and ends after a minute.
+// Prints one line once it is under way, and ends after a minute. `heat cured` shares the burning rows.
 #include <math.h>
 #include <mpi.h>
 #include <stdio.h>
@@ -28,8 +28,8 @@ __attribute__((noinline)) static void diffuse(void) {
             heat[y][x] = (heat[y][x] + next[y][x]) / 2;
 }
 
-__attribute__((noinline)) static void burn(void) {
-    for (int y = 1; y <= BURNING_ROWS; y++)
+__attribute__((noinline)) static void burn(int rows) {
+    for (int y = 1; y <= rows; y++)
         for (int x = 1; x < COLUMNS - 1; x++) {
             double t = heat[y][x];
             heat[y][x] += 1 / (1 + t * t / (300 + t / (2 + sqrt(t / (1 + sqrt(t))))));
@@ -37,7 +37,7 @@ __attribute__((noinline)) static void burn(void) {
 }
 
 int main(int argc, char **argv) {
-    int rank, ranks;
+    int rank, ranks, is_cured = argc > 1;
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &ranks);
@@ -54,8 +54,8 @@ int main(int argc, char **argv) {
     for (int done = 0; !done;) {
         exchange_edges(rank, ranks);
         diffuse();
-        if (rank == ranks - 1)
-            burn();
+        if (is_cured || rank == ranks - 1)
+            burn(is_cured ? BURNING_ROWS / ranks : BURNING_ROWS);
         done = MPI_Wtime() > deadline;
         MPI_Allreduce(MPI_IN_PLACE, &done, 1, MPI_INT, MPI_LOR, MPI_COMM_WORLD);
     }

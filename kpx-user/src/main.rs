@@ -5,6 +5,8 @@ mod cli;
 mod cluster;
 mod collect;
 mod decode;
+#[cfg(test)]
+mod fuzz;
 mod job;
 mod platform;
 mod probes;
@@ -16,7 +18,7 @@ mod wording;
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
-    cli::run().unwrap_or_else(|error| {
+    cli::run(std::env::args_os()).unwrap_or_else(|error| {
         cli::complain(&error);
         ExitCode::FAILURE
     })

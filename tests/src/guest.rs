@@ -9,7 +9,7 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{env, fs};
 
 use tempfile::TempDir;
@@ -20,8 +20,10 @@ const MPICH_TOOLS: [&str; 2] = ["/usr/bin/mpirun.mpich", "/usr/bin/hydra_pmi_pro
 /// The C library loads this one by itself, when a thread is cancelled.
 const UNLISTED_LIBRARY: &str = "/lib/x86_64-linux-gnu/libgcc_s.so.1";
 const NODE_MEBIBYTES: u32 = 768;
-/// It only turns a hang into a failure.
-const DEADLINE: Duration = Duration::from_secs(300);
+/// The guest gives up on a script before this, so one that is still there has frozen whole. QEMU's
+/// parallel emulation can do that to a kernel that patches its own code.
+const DEADLINE: Duration = Duration::from_secs(120);
+const BOOTS: usize = 2;
 
 pub struct Guest {
     programs: Vec<PathBuf>,
@@ -64,8 +66,17 @@ impl Guest {
             .arg(&initrd)
             .current_dir(&root));
 
-        let mut machine = Process::spawn(&mut self.qemu(stage, &initrd, &results));
-        let console = machine.wait_within(DEADLINE).success().stdout;
+        let boot = |_| {
+            let mut machine = Process::spawn(&mut self.qemu(stage, &initrd, &results));
+            let start = Instant::now();
+            while machine.is_running() && start.elapsed() < DEADLINE {
+                std::thread::sleep(Duration::from_millis(50));
+            }
+            (!machine.is_running()).then(|| machine.wait().success().stdout)
+        };
+        let console = (0..BOOTS)
+            .find_map(boot)
+            .expect("the emulator froze each time");
         let mut unpack = Command::new("tar");
         let unpacked = stage.run(unpack.args(["--no-same-owner", "-xf"]).arg(&results));
         assert!(
@@ -124,7 +135,7 @@ impl Guest {
             .arg(initrd)
             .arg("-append")
             .arg(format!(
-                "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests tsc=reliable STAGE={}",
+                "console=ttyS0 quiet panic=-1 mitigations=off numa_balancing=disable cryptomgr.notests tsc=reliable STAGE={}",
                 stage.folder().display()
             ));
         for node in (0..self.numa_nodes).filter(|_| self.numa_nodes > 1) {

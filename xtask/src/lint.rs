@@ -10,7 +10,7 @@ use crate::{setup, workspace};
 
 pub fn rustfmt(sh: &Shell) -> Result<()> {
     setup::cargo_component(sh, "fmt", "rustfmt")?;
-    let programs = tracked(sh, &["tests/programs/*.rs"])?;
+    let programs = tracked(sh, &["tests/programs/*.rs", "fuzz/*.rs"])?;
     cmd!(sh, "rustfmt --edition=2024 --check {programs...}").run()?;
     Ok(cmd!(sh, "cargo fmt --all --check").run()?)
 }
@@ -84,7 +84,7 @@ pub fn shell(sh: &Shell) -> Result<()> {
 /// The programs that no test builds. The tests build theirs with the same warnings denied.
 pub fn c(sh: &Shell) -> Result<()> {
     let mpicc = setup::open_mpi_tool("mpicc");
-    for file in tracked(sh, &["demo/*.c", "bench/*.c", "kpx-user/*.c"])? {
+    for file in tracked(sh, &["demo/*.c", "bench/*.c", "fuzz/*.c", "kpx-user/*.c"])? {
         let flags = [
             "-O2",
             "-Wall",

@@ -3,7 +3,9 @@
 mod bench;
 mod cluster;
 mod demo;
+mod dist;
 mod ebpf;
+mod fuzz;
 mod lint;
 mod reproducible;
 mod setup;
@@ -39,6 +41,20 @@ enum Task {
         #[arg(allow_hyphen_values = true)]
         arguments: Vec<std::ffi::OsString>,
     },
+    /// Make a static tarball and a .deb in target/dist
+    Dist {
+        /// Also trace jobs with each, and with a `cargo install` of the last commit
+        #[arg(long)]
+        check: bool,
+    },
+    /// Fuzz what reads other people's bytes
+    Fuzz {
+        /// [default: all]
+        targets: Vec<fuzz::Target>,
+        /// For each target
+        #[arg(long, default_value_t = 600)]
+        seconds: u32,
+    },
     /// Compile the probes into kpx-user/bpf
     BuildEbpf {
         /// Only this architecture
@@ -61,6 +77,8 @@ fn run() -> anyhow::Result<()> {
         Task::Test { all_mpi, filter } => test::run(&sh, all_mpi, filter.as_deref()),
         Task::Bench { arguments } => bench::run(&sh, &arguments),
         Task::Cluster { arguments } => cluster::run(&sh, &arguments),
+        Task::Dist { check } => dist::run(&sh, check),
+        Task::Fuzz { targets, seconds } => fuzz::run(&sh, &targets, seconds),
         Task::BuildEbpf { arch, check } => ebpf::build(&sh, arch, check),
     }
 }

@@ -1,6 +1,7 @@
 //! Everything that a change has to pass.
 
 use std::env;
+use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
@@ -8,6 +9,7 @@ use xshell::{Shell, cmd};
 
 use crate::{ebpf, lint, setup, workspace};
 
+pub const PACKAGES: &str = "tests/debian-packages.txt";
 /// Each MPI's folder in the cache, and its conda-forge package.
 const OTHER_MPIS: [(&str, &str); 5] = [
     ("mpi/openmpi4", "openmpi=4"),
@@ -19,7 +21,7 @@ const OTHER_MPIS: [(&str, &str); 5] = [
 
 /// Goes on after a failed step, so that one run shows all that is wrong.
 pub fn run(sh: &Shell, all_mpi: bool, filter: Option<&str>) -> Result<()> {
-    setup::packages_listed_in(sh, "tests/debian-packages.txt")?;
+    setup::packages_listed_in(sh, PACKAGES)?;
     let mut failed = Vec::new();
     let mut step = |name, action: &dyn Fn(&Shell) -> Result<()>| {
         let start = Instant::now();
@@ -45,7 +47,12 @@ pub fn run(sh: &Shell, all_mpi: bool, filter: Option<&str>) -> Result<()> {
         step("committed probes", &|sh| ebpf::build(sh, None, true));
     }
     step("end-to-end tests", &|sh| {
-        end_to_end_tests(sh, all_mpi, filter)
+        end_to_end_tests(
+            sh,
+            workspace::build_release(sh)?,
+            all_mpi,
+            filter.as_slice(),
+        )
     });
     ensure!(failed.is_empty(), "these failed: {}", failed.join(", "));
     Ok(())
@@ -56,9 +63,14 @@ fn unit_tests(sh: &Shell, filter: Option<&str>) -> Result<()> {
     Ok(cmd!(sh, "cargo test {crates...} --no-fail-fast -- {filter...}").run()?)
 }
 
-fn end_to_end_tests(sh: &Shell, all_mpi: bool, filter: Option<&str>) -> Result<()> {
+pub fn end_to_end_tests(
+    sh: &Shell,
+    binary: PathBuf,
+    all_mpi: bool,
+    filters: &[&str],
+) -> Result<()> {
     let mut variables = vec![
-        ("KPX_TRACE", workspace::build_release(sh)?.into()),
+        ("KPX_TRACE", binary.into()),
         ("KPX_PYTHON", setup::test_python(sh)?.into()),
         // insta would ask Cargo, which root may not have.
         ("INSTA_WORKSPACE_ROOT", workspace::root().into()),
@@ -80,7 +92,7 @@ fn end_to_end_tests(sh: &Shell, all_mpi: bool, filter: Option<&str>) -> Result<(
         "cargo test {as_root...} --package kpx-tests --no-fail-fast"
     )
     .args(["--", "--test-threads=1"])
-    .args(filter)
+    .args(filters)
     .run()?;
     Ok(())
 }

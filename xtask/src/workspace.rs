@@ -41,3 +41,13 @@ pub fn build_release(sh: &Shell) -> Result<PathBuf> {
     .run()?;
     Ok(target_dir.join("release/kpx-trace"))
 }
+
+/// The same for hosts with any C library.
+pub fn build_static(sh: &Shell) -> Result<PathBuf> {
+    let folder = target_dir();
+    // Only the last step of the build differs, so the libraries of an ordinary one serve.
+    let output = folder.join("release/kpx-trace-static");
+    cmd!(sh, "cargo rustc --release --package kpx-user --bin kpx-trace --target-dir {folder} -- -Ctarget-feature=+crt-static").quiet().run()?;
+    sh.copy_file(folder.join("release/kpx-trace"), &output)?;
+    Ok(output)
+}

@@ -10,7 +10,8 @@ use anyhow::{Context, Result};
 use super::output::{self, Format};
 use super::say;
 use crate::analysis::calibration;
-use crate::job::caller::{self, Outputs};
+use crate::job::caller::as_caller;
+use crate::job::outputs::{Outputs, check_free};
 use crate::platform::{self, benchmark};
 use crate::render::predict;
 
@@ -38,7 +39,7 @@ pub struct Options {
 
 pub fn run(options: &Options) -> Result<ExitCode> {
     let path = &options.output;
-    caller::check_free(path, options.force)?;
+    check_free(path, options.force)?;
     let compiler = match Path::new(&options.mpicc).is_file() {
         true => vec![options.mpicc.clone()],
         false => shlex::split(&options.mpicc).context("--mpicc has an open quote")?,
@@ -48,11 +49,8 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         .parent()
         .filter(|it| !is_device && !it.as_os_str().is_empty());
     say("Measuring, for a few seconds");
-    let readings = benchmark::run(
-        &compiler,
-        &options.launcher,
-        folder.unwrap_or(Path::new(".")),
-    )?;
+    let folder = folder.unwrap_or(Path::new("."));
+    let readings = as_caller(|| benchmark::run(&compiler, &options.launcher, folder))??;
     let stem = path.file_stem().unwrap_or_default().display().to_string();
     let platform = calibration::fit(options.name.clone().unwrap_or(stem), readings);
     let mut outputs = Outputs::default();

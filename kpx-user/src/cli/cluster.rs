@@ -16,7 +16,8 @@ use crate::cluster::front_end::{self, Step};
 use crate::cluster::hosts::file_stem;
 use crate::cluster::protocol::Work;
 use crate::collect::{Request, session};
-use crate::job::caller::{self, Outputs};
+use crate::job::outputs::{Outputs, check_free};
+use crate::job::privileges;
 use crate::render;
 
 #[derive(clap::Args)]
@@ -39,9 +40,15 @@ pub struct AgentOptions {
     /// Removes its own executable and that one's folder
     #[arg(long)]
     temporary: bool,
+    /// Only says by its status whether it can trace without sudo
+    #[arg(long)]
+    is_capable: bool,
 }
 
 pub fn run_agent(options: &AgentOptions) -> Result<ExitCode> {
+    if options.is_capable {
+        return Ok(u8::from(privileges::check(&privileges::TRACING).is_err()).into());
+    }
     if options.temporary {
         // At once, since Slurm ends a step with SIGKILL.
         let executable = std::env::current_exe()?;
@@ -85,7 +92,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     tracing
         .report
         .iter()
-        .try_for_each(|path| caller::check_free(path, tracing.force))?;
+        .try_for_each(|path| check_free(path, tracing.force))?;
     let mut outputs = Outputs::default();
     outputs.create_folder(&folder)?;
     old.iter().try_for_each(|path| outputs.set_aside(path))?;

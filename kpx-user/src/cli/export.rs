@@ -11,7 +11,8 @@ use super::say;
 use crate::analysis::events::{Events, Outline};
 use crate::analysis::predict::caveats;
 use crate::collect::session::allow_many_files;
-use crate::job::caller::{self, Outputs};
+use crate::job::caller::as_caller;
+use crate::job::outputs::{Outputs, check_free};
 use crate::render::export::{EventWriter, csv, folded, otf2, perfetto, simgrid};
 use crate::wording::percent;
 
@@ -61,7 +62,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     );
     let (path, mut outputs) = (&options.output, Outputs::default());
     let is_empty_folder = path.read_dir().is_ok_and(|mut it| it.next().is_none());
-    caller::check_free(path, force || is_empty_folder)?;
+    check_free(path, force || is_empty_folder)?;
     let recordings = Recordings::find(&options.recordings)?;
     recordings.check_not_among(path)?;
     let written = match format {
@@ -91,7 +92,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
             with_events(&recordings, options, |outline, events| {
                 outputs.create_folder(path)?;
                 // The library opens its files by name, which root must not do in a user's folder.
-                caller::as_caller(|| {
+                as_caller(|| {
                     remove_archive(path);
                     let writer = otf2::Writer::new(&library, outline, path)?;
                     copy(&recordings, outline, events, writer)

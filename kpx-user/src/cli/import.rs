@@ -9,7 +9,7 @@ use super::say;
 use super::trace::new_name;
 use crate::collect::import;
 use crate::collect::session::allow_many_files;
-use crate::job::caller;
+use crate::job::outputs::{Outputs, check_free};
 use crate::wording;
 
 #[derive(clap::Args)]
@@ -44,11 +44,11 @@ fn parse_latencies(text: &str) -> Result<(f64, Option<f64>), String> {
 
 pub fn run(options: &Options) -> Result<ExitCode> {
     let path = options.output.clone().unwrap_or_else(new_name);
-    caller::check_free(&path, options.force)?;
+    check_free(&path, options.force)?;
     allow_many_files()?;
     let bytes = import::open(&options.input)?;
     let data = import::parse(bytes.as_ref(), &options.input)?;
-    let mut outputs = caller::Outputs::default();
+    let mut outputs = Outputs::default();
     let file = outputs.create(&path, options.force)?;
     let shown = path.display();
     let samples =

@@ -3,9 +3,11 @@
 mod calibrate;
 mod cluster;
 mod compare;
+mod doctor;
 mod export;
 mod hosts;
 mod import;
+mod manual;
 mod output;
 mod predict;
 mod progress;
@@ -16,12 +18,14 @@ mod stuck;
 mod top;
 mod trace;
 
+use std::ffi::OsString;
 use std::io::Write;
 use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
 
+use crate::job::privileges;
 use crate::wording::plain;
 
 /// Attach to a running MPI, OpenMP or threaded job, or start one, and say where its time goes
@@ -63,12 +67,23 @@ enum Command {
     Calibrate(calibrate::Options),
     /// Predict how long a recorded run would take on other platforms
     Predict(predict::Options),
+    /// Say what this host can do, what it lacks, and the remedy
+    Doctor(doctor::Options),
+    /// Write the man pages and the shells' completions
+    Manual(manual::Options),
     #[command(hide = true)]
     Agent(cluster::AgentOptions),
 }
 
-pub fn run() -> Result<ExitCode> {
-    let arguments = Arguments::parse();
+pub fn run(words: impl IntoIterator<Item: Into<OsString> + Clone>) -> Result<ExitCode> {
+    let arguments = Arguments::parse_from(words);
+    let works_on_jobs = matches!(
+        arguments.command,
+        None | Some(Command::Top(_) | Command::Stuck(_) | Command::Doctor(_) | Command::Agent(_))
+    );
+    if !works_on_jobs {
+        privileges::give_up()?;
+    }
     match arguments.command {
         None => trace::run(arguments.trace),
         Some(Command::Report(options)) => report::run(&options),
@@ -80,6 +95,8 @@ pub fn run() -> Result<ExitCode> {
         Some(Command::Cluster(options)) => cluster::run(&options),
         Some(Command::Calibrate(options)) => calibrate::run(&options),
         Some(Command::Predict(options)) => predict::run(&options),
+        Some(Command::Doctor(options)) => doctor::run(&options),
+        Some(Command::Manual(options)) => manual::run(&options),
         Some(Command::Agent(options)) => cluster::run_agent(&options),
     }
 }

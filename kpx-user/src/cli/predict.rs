@@ -80,7 +80,7 @@ pub fn replayable(recordings: &Recordings) -> Result<Run> {
         .into_run();
     ensure!(
         run.script.calls() > 0 && run.coverage > 0.0,
-        "the recording holds no MPI calls to replay; trace a job that communicates, without --summary or --max-size 0"
+        "the recording holds no MPI calls to replay; trace a job that communicates, without --max-size 0"
     );
     Ok(run)
 }

@@ -10,7 +10,8 @@ use super::recordings::{Excerpt, Recordings};
 use super::{output, require, sources};
 use crate::analysis::predict::{Changes, predict};
 use crate::analysis::timeline::{MOST_EVENTS, Timeline};
-use crate::job::caller::{self, Outputs};
+use crate::job::caller::as_caller;
+use crate::job::outputs::{Outputs, check_free};
 use crate::platform;
 use crate::render::{self, html};
 
@@ -69,7 +70,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     let (recordings, mut outputs) = (Recordings::find(&options.recordings)?, Outputs::default());
     let mut file = None;
     if let Some(path) = &options.output {
-        caller::check_free(path, options.force)?;
+        check_free(path, options.force)?;
         recordings.check_not_among(path)?;
         file = Some(outputs.create(path, options.force)?);
     }
@@ -128,6 +129,6 @@ fn make_page(recordings: &Recordings, options: &PageOptions) -> Result<String> {
         timeline: &timeline,
         flames: &analysis.flames(),
         prediction: prediction.as_ref(),
-        sources: &caller::as_caller(|| Vec::from_iter(files))?,
+        sources: &as_caller(|| Vec::from_iter(files))?,
     }))
 }

@@ -13,7 +13,8 @@ use crate::cluster::front_end;
 use crate::cluster::protocol::Work;
 use crate::collect::inspect::{self, Ranks};
 use crate::collect::session;
-use crate::job::discovery::{Tree, process_of};
+use crate::job::discovery::Tree;
+use crate::job::privileges;
 use crate::render;
 
 #[derive(clap::Args)]
@@ -56,16 +57,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
 }
 
 fn on_this_host(options: &Options) -> Result<Verdict> {
-    ensure!(
-        nix::unistd::geteuid().is_root(),
-        "reading a job's stacks needs root; run this with sudo"
-    );
-    let mut pids: Vec<_> = options
-        .pids
-        .iter()
-        .copied()
-        .map(process_of)
-        .collect::<Result<_>>()?;
+    let mut pids = super::trace::processes_of(&options.pids, &privileges::INSPECTING)?;
     let tree = Tree::read()?;
     if !options.only {
         pids = tree.with_descendants(&tree.with_fellow_ranks(&pids));
@@ -75,6 +67,7 @@ fn on_this_host(options: &Options) -> Result<Verdict> {
 }
 
 fn on_hosts(options: &Options) -> Result<Verdict> {
+    privileges::give_up()?;
     let plan = options.hosts.plan(Work::Stuck(options.duration), None)?;
     let no_recording = |_: &str| Box::new(|| bail!("it sent a recording")) as _;
     session::allow_many_files()?;

@@ -18,8 +18,8 @@ use super::{say, trace};
 use crate::analysis::live::{Live, Snapshot};
 use crate::collect::Collector;
 use crate::collect::session::{self, Signals};
-use crate::job::caller::{self, Outputs};
-use crate::probes::check_privileges;
+use crate::job::outputs::{Outputs, check_free};
+use crate::job::privileges;
 use crate::recording::{Content, Target};
 use crate::render::top::{self, View};
 
@@ -62,9 +62,8 @@ pub struct Options {
 }
 
 pub fn run(options: &Options) -> Result<ExitCode> {
-    let pids = trace::processes_of(&options.pids)?;
-    check_privileges()?;
-    (options.output.iter()).try_for_each(|it| caller::check_free(it, options.force))?;
+    let pids = trace::processes_of(&options.pids, &privileges::TRACING)?;
+    (options.output.iter()).try_for_each(|it| check_free(it, options.force))?;
     session::prepare()?.block_on(watch(options, &pids))?;
     Ok(ExitCode::SUCCESS)
 }

@@ -14,8 +14,9 @@ use super::{complain, say};
 use crate::collect::session::{self, Signals};
 use crate::collect::{Collector, Request};
 use crate::job::launch::{Launched, Pending};
-use crate::job::{caller, discovery};
-use crate::probes::{Feature, check_privileges};
+use crate::job::outputs::{Outputs, check_free};
+use crate::job::{discovery, privileges};
+use crate::probes::Feature;
 use crate::render;
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
@@ -121,8 +122,13 @@ pub(super) fn pid_parser() -> RangedI64ValueParser<u32> {
     clap::value_parser!(u32).range(1..=i64::from(i32::MAX))
 }
 
-pub(super) fn processes_of(pids: &[u32]) -> Result<Vec<u32>> {
-    pids.iter().map(|&pid| discovery::process_of(pid)).collect()
+/// The processes that `-p` names, if kpx has the rights to work on them.
+pub(super) fn processes_of(pids: &[u32], needs: &[privileges::Need]) -> Result<Vec<u32>> {
+    let processes = pids.iter().map(|&pid| discovery::process_of(pid));
+    let processes: Vec<u32> = processes.collect::<Result<_>>()?;
+    privileges::check(needs)?;
+    (processes.iter().copied()).try_for_each(privileges::check_reach)?;
+    Ok(processes)
 }
 
 /// A bare number is seconds.
@@ -153,11 +159,10 @@ fn parse_budget(text: &str) -> Result<f64, String> {
 }
 
 pub fn run(options: Options) -> Result<ExitCode> {
-    let pids = processes_of(&options.pids)?;
-    check_privileges()?;
+    let pids = processes_of(&options.pids, &privileges::TRACING)?;
     let path = options.output.clone().unwrap_or_else(new_name);
     for path in options.tracing.report.iter().chain([&path]) {
-        caller::check_free(path, options.tracing.force)?;
+        check_free(path, options.tracing.force)?;
     }
     let pending = (!options.words.is_empty())
         .then(|| Pending::fork(&options.words))
@@ -198,7 +203,7 @@ async fn trace(
         None => session::watch_job(&mut collector, pids, options.only)?,
     }
     collector.survey()?;
-    let mut outputs = caller::Outputs::default();
+    let mut outputs = Outputs::default();
     let report_file = options
         .tracing
         .report

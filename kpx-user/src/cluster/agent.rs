@@ -17,7 +17,7 @@ use crate::collect::inspect::{self, Ranks};
 use crate::collect::session::{self, Signals};
 use crate::collect::{Collector, Request, Uplink, monotonic_ns};
 use crate::job::discovery::Tree;
-use crate::probes::check_privileges;
+use crate::job::privileges;
 use crate::recording::Clock;
 
 /// The first question of a burst finds every process on the way cold, so it takes several.
@@ -57,7 +57,7 @@ pub fn run() -> Result<()> {
 
 fn serve(task: &Task) -> Result<News> {
     let (go, clocks) = listen(task.timeout);
-    check_privileges()?;
+    privileges::check(&privileges::TRACING)?;
     let tree = Tree::read()?;
     let pids = selection::find(&task.selector, &tree)?;
     if pids.is_empty() {

@@ -6,7 +6,9 @@ same() { [ "$(sha256sum <"$1")" = "$sum  -" ]; };
 gone() { rm -rf "$folder"; };
 binary=$(command -v kpx-trace); own=; root=;
 [ "$(id -u)" = 0 ] || root="sudo -n";
-if [ -n "$binary" ] && same "$binary"; then :; else
+if [ -n "$binary" ] && same "$binary"; then
+    "$binary" agent --is-capable && root=;
+else
     folder=$(mktemp -d "${TMPDIR:-/tmp}/kpx.XXXXXXXX") || exit;
     trap gone EXIT; trap "exit 1" HUP INT TERM PIPE;
     binary=$folder/kpx-trace; own=--temporary;

@@ -66,7 +66,8 @@ pub fn open(path: &Path) -> Result<impl AsRef<[u8]> + use<>> {
         path.metadata().with_context(refused)?.is_file(),
         "{shown} is not a regular file; name the file that {RECORD} writes"
     );
-    (File::open(path).and_then(|file| image::map(&file))).with_context(refused)
+    (File::open(path).and_then(|file| image::map(&file, file.metadata()?.len())))
+        .with_context(refused)
 }
 
 pub fn parse<'a>(bytes: &'a [u8], path: &Path) -> Result<PerfData<'a>> {

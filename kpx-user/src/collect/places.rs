@@ -13,8 +13,9 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::priority;
 use super::sink::Sink;
-use super::symbols::{Description, SourceFrame, Symbolizer};
+use super::symbols::{Description, Symbolizer};
 use crate::job::objects::{Object, ObjectId};
+use crate::job::source::SourceFrame;
 use crate::recording::{self, Content, Frame, Location, Source, SourceLine};
 
 /// Recursion can make new stacks for ever; past this many, old ones are written again when met.

@@ -16,6 +16,7 @@ use super::callee::instructions;
 use super::loops::{ControlFlow, MachineLoop};
 use crate::job::image::Image;
 use crate::job::objects::{Object, ObjectId};
+use crate::job::source::SourceFrame;
 
 const MAX_INLINED_FRAMES: usize = 256;
 
@@ -28,13 +29,6 @@ pub struct Description {
     pub declared_lines: Vec<u32>,
     /// Innermost first.
     pub loops: Vec<Loop>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct SourceFrame {
-    pub function: Option<String>,
-    pub file: Option<String>,
-    pub line: Option<u32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

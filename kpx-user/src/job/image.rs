@@ -5,16 +5,23 @@
 use std::fs::File;
 use std::hash::BuildHasher;
 use std::ops::Range;
+use std::os::unix::fs::MetadataExt;
 use std::sync::{Once, OnceLock};
 
 use anyhow::{Context, Result};
 use gimli::UnwindSection;
 use iced_x86::{Decoder, DecoderOptions, Instruction};
-use memmap2::Mmap;
+use memmap2::{Mmap, MmapOptions};
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
 use object::read::elf::{FileHeader, ProgramHeader, SectionHeader, SectionTable, Sym, SymbolTable};
 use object::{LittleEndian as LE, SymbolIndex, elf};
 use rustc_hash::FxBuildHasher;
+
+/// A file's tables lie in what is stored of it, and holes cost its owner nothing. So kpx sees no more
+/// of a large file than a compressing file system could make of its blocks.
+const MOST_COMPRESSION: u64 = 64;
+const SMALL_BYTES: u64 = 64 << 20;
+const MOST_BYTES: u64 = 16 << 30;
 
 type Header = elf::FileHeader64<LE>;
 
@@ -61,7 +68,11 @@ pub struct Image {
 
 impl Image {
     pub fn open(file: &File) -> Result<Self> {
-        Self::parse(Box::new(map(file).context("cannot map the file")?))
+        let metadata = file.metadata()?;
+        let believable = (metadata.blocks().saturating_mul(512 * MOST_COMPRESSION))
+            .clamp(SMALL_BYTES, MOST_BYTES);
+        let start = map(file, metadata.len().min(believable));
+        Self::parse(Box::new(start.context("cannot map the file")?))
     }
 
     pub fn from_bytes(bytes: Vec<u8>) -> Result<Self> {
@@ -359,8 +370,8 @@ impl Image {
     }
 }
 
-/// Maps a file that its owner may truncate: a page that is gone then reads as zeros.
-pub fn map(file: &File) -> std::io::Result<Mmap> {
+/// Maps the start of a file that its owner may truncate: a page that is gone then reads as zeros.
+pub fn map(file: &File, bytes: u64) -> std::io::Result<Mmap> {
     static HANDLER: Once = Once::new();
     HANDLER.call_once(|| {
         let handler = SigHandler::SigAction(replace_lost_page);
@@ -370,7 +381,7 @@ pub fn map(file: &File) -> std::io::Result<Mmap> {
     });
     // SAFETY: the mapping is only read, with bounds checks against its fixed length, so a change
     // to the file gives wrong answers about that file and no more.
-    unsafe { Mmap::map(file) }
+    unsafe { MmapOptions::new().len(bytes as usize).map(file) }
 }
 
 extern "C" fn replace_lost_page(signal: i32, info: *mut libc::siginfo_t, _: *mut libc::c_void) {

@@ -16,6 +16,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, setgid, setgroups, setuid};
 
 use super::caller::Caller;
+use super::privileges;
 
 /// A child that has forked, and waits to be told to exec.
 pub struct Pending {
@@ -32,9 +33,9 @@ impl Pending {
         let mut command = Command::new(program);
         command.args(arguments);
         let caller = Caller::find();
-        if let Some(user) = caller.as_ref().and_then(|caller| caller.account.as_ref()) {
+        if let Some(user) = caller.and_then(|caller| caller.account.as_ref()) {
             command
-                .env("HOME", &user.dir)
+                .env("HOME", &user.home)
                 .env("USER", &user.name)
                 .env("LOGNAME", &user.name);
         }
@@ -47,12 +48,12 @@ impl Pending {
                 // SAFETY: ends the forked child without running the tracer's exit handlers.
                 unsafe { libc::_exit(1) }
             }
-            if let Some(caller) = &caller {
+            if let Some(caller) = caller {
                 setgroups(&caller.groups)?;
                 setgid(caller.gid)?;
                 setuid(caller.uid)?;
             }
-            Ok(())
+            privileges::pass_none_on()
         };
         // SAFETY: the closure makes system calls only, and neither allocates nor locks.
         unsafe { command.pre_exec(wait_for_go) };

@@ -8,3 +8,6 @@ pub mod identity;
 pub mod image;
 pub mod launch;
 pub mod objects;
+pub mod outputs;
+pub mod privileges;
+pub mod source;

@@ -3,6 +3,7 @@
 use std::fs::{File, Metadata};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::sync::Arc;
 
 use nix::fcntl::{OFlag, OpenHow, ResolveFlag, open, openat2};
@@ -10,6 +11,8 @@ use nix::sys::stat::Mode;
 use rustc_hash::FxHashMap;
 
 use super::image::Image;
+
+pub const DEBUG_FOLDER: &str = "/usr/lib/debug";
 
 /// Numbers the objects of one tracer, from 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -27,6 +30,16 @@ pub struct Object {
 }
 
 impl Object {
+    pub fn in_memory(id: ObjectId, name: &str, bytes: Vec<u8>) -> Option<Self> {
+        Some(Self {
+            id,
+            path: name.to_owned(),
+            image: Image::from_bytes(bytes).ok()?,
+            file: None,
+            root: None,
+        })
+    }
+
     pub fn name(&self) -> &str {
         self.path.rsplit('/').next().unwrap_or(&self.path)
     }
@@ -37,15 +50,21 @@ impl Object {
         prefixes.iter().any(|it| self.name().starts_with(it))
     }
 
-    /// The regular files at `path`: as the object's process sees it, and as the tracer does.
+    /// The regular files at `path`: as the object's process sees it, and as the tracer does. The object
+    /// chose that path, so it gets only what its owner owns, and the system's debug files.
     pub fn files_at(&self, path: &str) -> impl Iterator<Item = File> + use<> {
+        let owner_of = |file: &File| Some(file.metadata().ok()?.uid());
+        let owner = self.file.as_ref().and_then(owner_of);
+        let is_systems = Path::new(path).starts_with(DEBUG_FOLDER) && !path.contains("/../");
         let how = OpenHow::new()
             .flags(LOCATE_ONLY)
             .resolve(ResolveFlag::RESOLVE_IN_ROOT);
         let theirs = (self.root.as_ref()).and_then(|root| openat2(root, path, how).ok());
         [theirs.map(File::from), locate(path)]
             .into_iter()
-            .filter_map(|located| open_regular(&located?))
+            .flatten()
+            .filter(move |located| is_systems || owner_of(located) == owner)
+            .filter_map(|located| open_regular(&located))
     }
 }
 
@@ -108,13 +127,7 @@ impl Objects {
         if let Some(known) = self.vdsos.iter().find(|vdso| vdso.image.data() == bytes) {
             return Some(known.clone());
         }
-        let object = Arc::new(Object {
-            id: self.next_id(),
-            path: "[vdso]".to_owned(),
-            image: Image::from_bytes(bytes).ok()?,
-            file: None,
-            root: None,
-        });
+        let object = Arc::new(Object::in_memory(self.next_id(), "[vdso]", bytes)?);
         self.vdsos.push(object.clone());
         Some(object)
     }

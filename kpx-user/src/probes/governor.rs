@@ -48,7 +48,7 @@ const SAMPLING: f64 = 0.27;
 const WAIT_STACKS: f64 = 0.04;
 pub const COPY_NS: u64 = 5_000;
 /// Sampling without a budget is as fine as under this one.
-const EXACT_SAMPLING_BUDGET: f64 = 0.02;
+pub const DEFAULT_BUDGET: f64 = 0.02;
 /// The collector's work on one sample, and on a second in which nothing happens.
 const UNWIND_NS: u64 = 5_000;
 const IDLE_COLLECTOR: f64 = 0.001;
@@ -71,7 +71,7 @@ pub fn wake_every(budget: Option<f64>) -> u32 {
 
 /// How often a CPU may take the stack of a waiting thread. One collector unwinds them all.
 pub fn wait_stack_period_ns(budget: Option<f64>, cpus: usize) -> u32 {
-    let share = budget.unwrap_or(EXACT_SAMPLING_BUDGET) * WAIT_STACKS;
+    let share = budget.unwrap_or(DEFAULT_BUDGET) * WAIT_STACKS;
     let cost_ns = (COPY_NS + cpus as u64 * UNWIND_NS) as f64;
     (cost_ns / share).min(PERIOD_NS as f64) as u32
 }
@@ -83,7 +83,7 @@ pub fn sample_period_ns(budget: Option<f64>, costs: &Costs, cpus: usize) -> Resu
         (share / SAMPLING).max(share + IDLE_COLLECTOR / (PLANNED - LEAST_WINDOW))
     };
     let slowest = SAMPLE_RATES[SAMPLE_RATES.len() - 1];
-    let budget = budget.unwrap_or(EXACT_SAMPLING_BUDGET.max(needs(slowest)));
+    let budget = budget.unwrap_or(DEFAULT_BUDGET.max(needs(slowest)));
     if let Some(rate) = SAMPLE_RATES.into_iter().find(|&rate| needs(rate) <= budget) {
         return Ok(PERIOD_NS / rate);
     }

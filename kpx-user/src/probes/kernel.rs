@@ -10,7 +10,6 @@ use super::btf::Btf;
 const BTF_PATH: &str = "/sys/kernel/btf/vmlinux";
 const INITIAL_PID_NAMESPACE: u64 = 0xefff_fffc;
 
-const CAP_SYS_ADMIN: u32 = 21;
 const THREAD_POINTER: &str = if cfg!(target_arch = "aarch64") {
     "thread.uw.tp_value"
 } else {
@@ -38,15 +37,6 @@ pub enum Feature {
     /// And with them all else that RHEL 8 lacks in its probes.
     Cookies,
     SocketTracepoints,
-}
-
-pub fn check_privileges() -> Result<()> {
-    let capabilities = procfs::process::Process::myself()?.status()?.capeff;
-    ensure!(
-        capabilities >> CAP_SYS_ADMIN & 1 == 1,
-        "tracing needs root; run kpx-trace with sudo"
-    );
-    Ok(())
 }
 
 /// The inode of the tracer's pid namespace; 0 for the initial one.

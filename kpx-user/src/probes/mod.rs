@@ -3,12 +3,12 @@
 pub mod allocators;
 mod btf;
 pub mod calibration;
+pub mod checkup;
 mod classic;
 pub mod governor;
 mod kernel;
 mod links;
 pub mod loader;
-
 pub mod placement;
 pub mod placer;
 pub mod pmu;
@@ -16,5 +16,5 @@ mod programs;
 mod sites;
 pub mod watchpoint;
 
-pub use kernel::{Feature, check_privileges};
+pub use kernel::Feature;
 pub use sites::CounterSite;

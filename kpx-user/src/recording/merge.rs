@@ -15,6 +15,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use self::clocks::{Mapping, WALL_CLOCK_ERROR_NS};
+pub(super) use self::ids::process_of;
 use self::survey::Survey;
 use super::pipeline::{Carries, pipeline};
 use super::reader::Reader;

@@ -1,5 +1,6 @@
 //! The records of `proto/recording.proto`, and the MCAP file that holds them.
 
+mod limits;
 pub mod memory;
 pub mod merge;
 mod pipeline;
@@ -89,13 +90,21 @@ mod tests {
     }
 
     #[test]
-    fn a_flipped_bit_never_changes_a_record() {
+    fn a_flipped_bit_is_noticed_and_never_changes_a_record() {
         let (records, bytes) = recording(FORMAT);
-        for position in 0..bytes.len() {
-            let mut damaged = bytes.clone();
-            damaged[position] ^= 0x10;
-            let read = read_all(&damaged).unwrap_or_default();
-            assert_eq!(read, records[..read.len()], "byte {position}");
+        // The schema takes all but the last bytes, and one flip a byte does for it.
+        let flips = (0..bytes.len()).flat_map(|at| (0..8).map(move |bit| (at, bit)));
+        for (position, bit) in flips.filter(|&(at, bit)| at % 8 == bit || at + 500 > bytes.len()) {
+            let (mut damaged, mut found) = (bytes.clone(), Vec::new());
+            damaged[position] ^= 1 << bit;
+            let is_whole = read(&*damaged, |record| found.push(record));
+            assert!(
+                !is_whole.unwrap_or(false),
+                "byte {position} of {}",
+                bytes.len()
+            );
+            found.retain(|it| !matches!(it, Content::Warning(it) if it.text.contains("limit")));
+            assert_eq!(found, records[..found.len()], "byte {position}");
         }
     }
 

@@ -3,16 +3,16 @@
 use std::io::Read;
 
 use anyhow::{Result, bail, ensure};
+use mcap::McapError;
 use mcap::records::Record as McapRecord;
 use mcap::sans_io::{LinearReadEvent, LinearReader, LinearReaderOptions};
 use prost::Message;
 use prost::encoding::decode_key;
 
+use super::limits::{self, MOST_CHUNK_BYTES};
 use super::pipeline::pipeline;
-use super::{Content, EVENT_CHANNEL, FORMAT, Header, PROFILE, Record, SUMMARY_CHANNEL};
+use super::{Content, EVENT_CHANNEL, FORMAT, Header, PROFILE, Record, SUMMARY_CHANNEL, Warning};
 
-/// Far above any chunk that kpx writes.
-const MAX_CHUNK_BYTES: usize = 256 << 20;
 const FOREIGN: &str = "it is not a kpx recording; name a file that `kpx-trace -o` wrote";
 
 /// Yields records until the end of the file or the first damage.
@@ -23,6 +23,8 @@ pub struct Reader<R> {
     /// Decides from a record's field number in `Record` whether it is worth decoding.
     pub wants: fn(u32) -> bool,
     is_kpx: bool,
+    messages: u32,
+    usage: limits::Usage,
     /// Whether the file is whole, once its end has been reached.
     pub whole: Option<bool>,
 }
@@ -32,13 +34,17 @@ impl<R: Read> Reader<R> {
     pub fn open(source: R) -> Result<Self> {
         let options = LinearReaderOptions::default()
             .with_prevalidate_chunk_crcs(true)
-            .with_record_length_limit(MAX_CHUNK_BYTES);
+            .with_validate_data_section_crc(true)
+            .with_validate_summary_section_crc(true)
+            .with_record_length_limit(MOST_CHUNK_BYTES);
         let mut reader = Self {
             source,
             mcap: LinearReader::new_with_options(options),
             header: Header::default(),
             wants: |_| true,
             is_kpx: false,
+            messages: 0,
+            usage: limits::Usage::default(),
             whole: None,
         };
         let first = reader.next()?;
@@ -81,12 +87,22 @@ impl<R: Read> Reader<R> {
                 Ok(McapRecord::Message { header, data })
                     if [SUMMARY_CHANNEL, EVENT_CHANNEL].contains(&header.channel_id) =>
                 {
+                    // A chunk whose size was damaged to 0 is skipped, and its checksum with it.
+                    self.messages = self.messages.wrapping_add(1);
+                    if ![0, self.messages].contains(&header.sequence) {
+                        self.whole = Some(false);
+                        break;
+                    }
                     if decode_key(&mut &*data).is_ok_and(|(field, _)| !(self.wants)(field)) {
                         continue;
                     }
-                    match Record::decode(&*data) {
-                        Ok(Record { content: None }) => {}
-                        Ok(record) => return Ok(record.content),
+                    limits::admit_encoded(&data)?;
+                    match Record::decode(&*data).map(|it| it.content) {
+                        Ok(None) => {}
+                        Ok(Some(mut record)) => {
+                            self.usage.admit(&mut record, data.len())?;
+                            return Ok(Some(record));
+                        }
                         Err(_) => self.whole = Some(false),
                     }
                 }
@@ -97,6 +113,15 @@ impl<R: Read> Reader<R> {
                     | McapRecord::DataEnd(_)
                     | McapRecord::Footer(_),
                 ) => {}
+                // A damaged length looks the same, so what came before it is not refused.
+                Err(McapError::ChunkTooLarge(_) | McapError::RecordTooLarge { .. }) => {
+                    self.whole = Some(false);
+                    let text = format!(
+                        "the recording is read up to a chunk that claims more than {} MiB, which is kpx's limit",
+                        MOST_CHUNK_BYTES >> 20
+                    );
+                    return Ok(Some(Content::Warning(Warning { text })));
+                }
                 // Anything else outside a chunk is a chunk whose opcode was damaged.
                 Ok(_) | Err(_) => self.whole = Some(false),
             }

@@ -20,6 +20,7 @@ pub type Target = Box<dyn Write + Send>;
 pub struct Writer {
     mcap: mcap::Writer<NoSeek<BufWriter<Target>>>,
     encoded: Vec<u8>,
+    written: u32,
 }
 
 impl Writer {
@@ -43,6 +44,7 @@ impl Writer {
         Ok(Self {
             mcap,
             encoded: Vec::new(),
+            written: 0,
         })
     }
 
@@ -57,9 +59,10 @@ impl Writer {
             content: Some(content),
         }
         .encode(&mut self.encoded)?;
+        self.written = self.written.wrapping_add(1);
         let header = MessageHeader {
             channel_id,
-            sequence: 0,
+            sequence: self.written,
             log_time: time_ns,
             publish_time: time_ns,
         };

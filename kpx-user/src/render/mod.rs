@@ -3,6 +3,7 @@
 mod calls;
 mod character;
 pub mod compare;
+pub mod doctor;
 pub mod export;
 pub mod format;
 mod hosts;

@@ -6,8 +6,8 @@ mod lines;
 use kpx_common::python::{Interpreter, Position};
 
 use self::layout::Layout;
-use crate::collect::symbols::SourceFrame;
 use crate::job::address_space::{AddressSpace, Loaded, read_memory};
+use crate::job::source::SourceFrame;
 
 const MAX_STRING_LENGTH: u64 = 4096;
 const MAX_TABLE_BYTES: u64 = 4 << 20;

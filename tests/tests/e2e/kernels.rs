@@ -6,7 +6,8 @@ use kpx_tests::{
 };
 
 use crate::checks::{
-    ROUNDS, assert_matches_ledger, assert_no_probe_left, call_site, rounds, start, start_busy,
+    ROUNDS, assert_matches_ledger, assert_mentions, assert_no_probe_left, call_site, rounds, start,
+    start_busy,
 };
 
 const CLASSIC: [&str; 3] = ["--exact", "--without", "multi"];
@@ -26,7 +27,10 @@ fn debians_kernel_in_a_guest_gives_exact_counts() {
         wait $job
         wait $tracer
         mkdir second; cd second; touch in-use start stop
-        kpx-trace --exact --count 'update_*' --format json --report ../launched.json -- {} 200",
+        kpx-trace --exact --count 'update_*' --format json --report ../launched.json -- {} 200
+        kpx-trace doctor --format json >../doctor.json
+        echo confidentiality >/sys/kernel/security/lockdown
+        kpx-trace doctor >../locked.txt || echo refused >>../locked.txt",
         messages.display(),
         counted.display()
     );
@@ -42,7 +46,19 @@ fn debians_kernel_in_a_guest_gives_exact_counts() {
     assert_eq!(launched.function("update_edge")["calls"], 200);
     // This takes the right registers, and a whole stack, in the samples.
     assert!(launched.function("main")["total_s"].number() > 0.0);
+    assert_mentions(
+        &stage.read("locked.txt"),
+        &["MISSING  lockdown", "lockdown=integrity", "refused"],
+    );
     if std::env::var_os("KPX_GUEST_KERNEL").is_none() {
+        let doctor: serde_json::Value = serde_json::from_str(&stage.read("doctor.json")).unwrap();
+        for (name, status) in [
+            ("cookies", "ok"),
+            ("uprobe_multi", "limited"),
+            ("sockets", "limited"),
+        ] {
+            assert_eq!(doctor["checks"].item("name", name)["status"], status);
+        }
         assert!(release.starts_with("6.1."), "{release}");
         assert_eq!(attached.rank(0)["return_probes"], "none");
         assert!(attached["network"]["connections"].is_null());

@@ -14,16 +14,16 @@ use crate::collect::memory::Shared;
 use crate::collect::memory::watch::Watch;
 use crate::collect::process::Process;
 use crate::probes::allocators;
+use crate::probes::governor::DEFAULT_BUDGET;
 use crate::probes::pmu::{self, Samplers};
 use crate::probes::watchpoint;
 use crate::recording::memory_source::Kind;
 use crate::recording::{Content, MemorySource};
 use crate::runtimes::calls::FunctionId;
 
-/// Shares of the budget, or of this one where there is none.
+/// Shares of the budget, or of the default one where there is none.
 const HARDWARE_SHARE: f64 = 0.2;
 const WATCH_SHARE: f64 = 0.15;
-const EXACT_BUDGET: f64 = 0.02;
 /// The collector's work on one of the hardware's samples.
 const NAMING_NS: u64 = 500;
 /// What a look for suspects costs with cold caches, even if it finds none.
@@ -65,7 +65,7 @@ impl Collector {
             ..Shared::default()
         });
         self.instruments = Some(Instruments {
-            budget: self.header.budget.unwrap_or(EXACT_BUDGET),
+            budget: self.header.budget.unwrap_or(DEFAULT_BUDGET),
             samplers: None,
             has_spoken: false,
             watch: None,

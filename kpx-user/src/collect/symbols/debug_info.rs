@@ -16,11 +16,12 @@ use object::{Object as _, ObjectSection, ObjectSymbol, elf};
 
 use crate::collect::callee::alias_order;
 use crate::job::image::Image;
-use crate::job::objects::Object;
+use crate::job::objects::{DEBUG_FOLDER, Object};
 
-const DEBUG_FOLDER: &str = "/usr/lib/debug";
 /// The most that a compressed section may claim to hold, and that a checksum is taken of.
 const MAX_BYTES: u64 = 2 << 30;
+/// A section above 1 MiB that inflates more than this is no compiler's work.
+const MOST_INFLATION: u64 = 100;
 
 pub type Reader = EndianReader<LittleEndian, Section>;
 type Elf<'a> = ElfFile64<'a, object::LittleEndian>;
@@ -198,7 +199,8 @@ fn load_dwarf(image: &Arc<Image>) -> Option<Dwarf<Reader>> {
     let file = Elf::parse(image.data()).ok()?;
     let section = |name| {
         let stored = file.section_by_name(name)?.compressed_data().ok()?;
-        let stored = Some(stored).filter(|it| it.uncompressed_size <= MAX_BYTES)?;
+        let believable = (stored.data.len() as u64 * MOST_INFLATION).clamp(1 << 20, MAX_BYTES);
+        let stored = Some(stored).filter(|it| it.uncompressed_size <= believable)?;
         Some(match stored.decompress().ok()? {
             Cow::Borrowed(bytes) => Section::Mapped(image.clone(), place_in(image, bytes)?),
             Cow::Owned(bytes) => Section::Inflated(Arc::new(bytes)),

@@ -156,7 +156,7 @@ impl Own {
 }
 
 /// Lists every record, so that a new one cannot be forgotten here.
-fn process_of(record: &mut Content) -> Option<&mut u32> {
+pub fn process_of(record: &mut Content) -> Option<&mut u32> {
     Some(match record {
         Content::Process(it) => &mut it.id,
         Content::Thread(it) => &mut it.process,

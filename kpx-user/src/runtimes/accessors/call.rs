@@ -52,7 +52,16 @@ impl Returned {
     }
 }
 
-impl Library<'_> {
+impl<'a> Library<'a> {
+    pub fn running(image: &'a Image, bias: u64, memory: Memory<'a>) -> Self {
+        Self {
+            image,
+            bias,
+            memory,
+            explore: false,
+        }
+    }
+
     /// Calls `function` with `inputs` followed by `N` pointers to `int`s. The answer is what
     /// `accept` makes of those on the shortest path that returns success and suits it.
     pub fn call<const N: usize, T>(

@@ -21,12 +21,7 @@ pub fn neighbours(
     read: &impl Fn(u64) -> Option<u64>,
 ) -> Option<Neighbours> {
     let memory = memory(read);
-    let library = Library {
-        image,
-        bias,
-        memory: &memory,
-        explore: false,
-    };
+    let library = Library::running(image, bias, &memory);
     let comm = [Value::Known(comm)];
     let count = |value: &Value| u32::try_from(value.known()? as i32).ok();
     let both = |count| Neighbours {
@@ -69,12 +64,7 @@ pub fn allows_threads(
     read: &impl Fn(u64) -> Option<u64>,
 ) -> Option<bool> {
     let memory = memory(read);
-    let library = Library {
-        image,
-        bias,
-        memory: &memory,
-        explore: false,
-    };
+    let library = Library::running(image, bias, &memory);
     // The levels are 0 to 3 in every known ABI, and MPI_THREAD_SERIALIZED is 2.
     library.call("PMPI_Query_thread", &[], |[level]| {
         Some(level.known()? >= 2)
@@ -115,12 +105,7 @@ pub fn world_ranks(
 ) -> Option<Vec<u32>> {
     let size = u32::try_from(ranks.len()).ok()?;
     let memory = memory(read);
-    let library = Library {
-        image,
-        bias,
-        memory: &memory,
-        explore: false,
-    };
+    let library = Library::running(image, bias, &memory);
     let group_of = |earlier, comm, side| {
         let output = Returned::output(0);
         let returned = library.call_after(

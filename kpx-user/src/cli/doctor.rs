@@ -1,0 +1,29 @@
+//! `kpx-trace doctor`.
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+
+use super::output::{self, Format};
+use crate::probes::{Feature, checkup};
+use crate::render;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The result's format
+    #[arg(long, value_enum, default_value_t)]
+    format: Format,
+    #[arg(long, value_enum, value_delimiter = ',', hide = true)]
+    without: Vec<Feature>,
+}
+
+pub fn run(options: &Options) -> Result<ExitCode> {
+    let found = checkup::examine(&options.without)?;
+    output::print(
+        &found,
+        options.format,
+        render::doctor::text,
+        std::io::stdout(),
+    )?;
+    Ok(u8::from(!found.can_trace).into())
+}

@@ -1,0 +1,86 @@
+//! What the fuzzers run. Each function takes any bytes, must return soon and in little memory, and says
+//! whether it accepted them.
+
+mod mutation;
+#[cfg(test)]
+mod tests;
+
+use std::fs::File;
+use std::io::Write;
+use std::os::fd::AsRawFd;
+
+use nix::sys::memfd::{MFdFlags, memfd_create};
+
+pub use self::mutation::mutate_recording;
+use crate::collect::callee;
+use crate::collect::symbols::Symbolizer;
+use crate::decode::instruction::{Routine, Stop};
+use crate::job::objects::{Object, ObjectId};
+use crate::probes::placement;
+use crate::runtimes::accessors::{self, Handles};
+use crate::runtimes::{library, screening};
+
+/// Each input gets one of them.
+const READERS: [&str; 7] = [
+    "report REC -o /dev/null",
+    "report REC -o /dev/null --format json",
+    "report REC -o /dev/null --format html --no-source",
+    "export REC -o /dev/null --format perfetto",
+    "export REC -o /dev/null --format folded --off-cpu",
+    "compare REC REC",
+    "predict REC --platform ethernet-10g --no-curves",
+];
+const MOST_FUNCTIONS: usize = 16;
+const MOST_INSTRUCTIONS: usize = 64;
+
+/// Runs a command with the bytes as the file `REC`.
+fn run_on(bytes: &[u8], command: &str) -> bool {
+    let mut file = File::from(memfd_create("input", MFdFlags::MFD_CLOEXEC).expect("a file"));
+    file.write_all(bytes).expect("room for the input");
+    let command = command.replace("REC", &format!("/proc/self/fd/{}", file.as_raw_fd()));
+    crate::cli::run(["kpx-trace"].into_iter().chain(command.split(' '))).is_ok()
+}
+
+pub fn recording(bytes: &[u8]) -> bool {
+    run_on(bytes, READERS[bytes.len() % READERS.len()])
+}
+
+pub fn perf_data(bytes: &[u8]) -> bool {
+    let folder = tempfile::tempdir().expect("a folder");
+    let path = folder.path().join("run.kpx");
+    // With a latency given, it spends no time on measuring one.
+    run_on(
+        bytes,
+        &format!("import REC --dram-latency 200 -o {}", path.display()),
+    ) && run_on(&std::fs::read(path).expect("the recording"), READERS[0])
+}
+
+/// An ELF file of the job's, as everything that reads its tables, its DWARF or its code sees it.
+pub fn code(bytes: &[u8]) -> bool {
+    let Some(object) = Object::in_memory(ObjectId(1), "libmpi.so", bytes.to_vec()) else {
+        return false;
+    };
+    let (image, mut symbolizer) = (&object.image, Symbolizer::default());
+    screening::screen(&object, library::role(&object));
+    for handles in [Handles::Pointers, Handles::Integers] {
+        accessors::layout(image, handles);
+    }
+    let starts = image.symbols().filter_map(|(_, it)| Some(it?.address));
+    for function in starts
+        .filter_map(|it| image.function_at(it))
+        .take(MOST_FUNCTIONS)
+    {
+        placement::entry(image, function.start);
+        placement::exits(image, function.start);
+        let code = image.bytes_at(function.start).unwrap_or_default();
+        let routine = Routine::read(code, function.start);
+        for instruction in image.instructions(function).take(MOST_INSTRUCTIONS) {
+            for stop in [Stop::Exact, Stop::Trap, Stop::Interrupt, Stop::Ahead] {
+                routine.operand(code, instruction.ip(), stop);
+            }
+            symbolizer.describe(&object, instruction.ip());
+            callee::callee_name(image, instruction.next_ip());
+        }
+    }
+    true
+}

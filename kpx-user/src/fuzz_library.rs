@@ -1,0 +1,18 @@
+//! The crate as `fuzz/` links it. In any other build this library is empty.
+
+#![cfg(fuzzing)]
+#![allow(dead_code, unused_imports, reason = "the targets reach only a part")]
+
+mod analysis;
+mod cli;
+mod cluster;
+mod collect;
+mod decode;
+pub mod fuzz;
+mod job;
+mod platform;
+mod probes;
+mod recording;
+mod render;
+mod runtimes;
+mod wording;

@@ -1,0 +1,221 @@
+//! Tries each thing that tracing needs of a host, on the tracer itself.
+
+use std::path::Path;
+
+use anyhow::Result;
+use serde::Serialize;
+
+use super::calibration::{self, Costs};
+use super::governor;
+use super::kernel::{self, Feature};
+use super::loader::{Probes, online_cpus};
+use super::pmu::{self, Samplers};
+use super::watchpoint::Watchpoint;
+use crate::job::privileges::{OTHER_USERS, TRACING};
+
+const LOCKDOWN: &str = "/sys/kernel/security/lockdown";
+const PTRACE_SCOPE: &str = "/proc/sys/kernel/yama/ptrace_scope";
+const TRIAL_PERIOD_NS: u64 = 10_000_000;
+
+#[derive(Serialize)]
+pub struct Checkup {
+    pub schema: u32,
+    pub kernel: String,
+    pub can_trace: bool,
+    /// They end at the first lack that the rest depend on.
+    pub checks: Vec<Check>,
+    pub cost: Option<Cost>,
+}
+
+#[derive(Serialize)]
+pub struct Check {
+    pub name: &'static str,
+    pub status: Status,
+    pub detail: String,
+    pub remedy: Option<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Status {
+    Ok,
+    /// Tracing works, but gives less or costs more.
+    Limited,
+    Missing,
+}
+
+#[derive(Serialize)]
+pub struct Cost {
+    pub call_s: f64,
+    pub sample_s: f64,
+    /// What a thread's probes alone would take of the default budget.
+    pub calls_per_s_in_budget: f64,
+}
+
+impl Cost {
+    fn of(costs: &Costs) -> Self {
+        let call_s = costs.call.total_ns() as f64 / 1e9;
+        Self {
+            call_s,
+            sample_s: costs.sample_ns as f64 / 1e9,
+            calls_per_s_in_budget: governor::DEFAULT_BUDGET / call_s,
+        }
+    }
+}
+
+/// A check that passes, with what it gives.
+struct Trial(&'static str, &'static str);
+
+impl Trial {
+    /// `lack` says what is wrong, if anything is.
+    fn or(self, status: Status, lack: Option<impl ToString>, remedy: &str) -> Check {
+        Check {
+            name: self.0,
+            status: if lack.is_some() { status } else { Status::Ok },
+            remedy: lack.is_some().then(|| remedy.to_owned()),
+            detail: lack.map_or_else(|| self.1.to_owned(), |it| it.to_string()),
+        }
+    }
+}
+
+fn cause<T>(outcome: &Result<T>) -> Option<String> {
+    Some(outcome.as_ref().err()?.root_cause().to_string())
+}
+
+fn can_trace(checks: &[Check]) -> bool {
+    checks.iter().all(|it| it.status != Status::Missing)
+}
+
+pub fn examine(without: &[Feature]) -> Result<Checkup> {
+    let mut checks = Vec::from(rights());
+    checks.extend(kernel_settings(without));
+    let costs = can_trace(&checks).then(|| try_probes(without, &mut checks));
+    if can_trace(&checks) {
+        checks.extend([watchpoints(), memory_events()]);
+    }
+    Ok(Checkup {
+        schema: 1,
+        kernel: nix::sys::utsname::uname()?.release().display().to_string(),
+        can_trace: can_trace(&checks),
+        checks,
+        cost: costs.flatten().as_ref().map(Cost::of),
+    })
+}
+
+fn rights() -> [Check; 2] {
+    let unmet = TRACING.iter().filter(|it| !it.is_met());
+    let unmet = Vec::from_iter(unmet.map(|it| format!("{} {}", it.capability, it.purpose)));
+    let all = TRACING.map(|it| it.capability.to_string().to_lowercase());
+    let other = OTHER_USERS.capability;
+    [
+        Trial("capabilities", "all that tracing needs").or(
+            Status::Missing,
+            (!unmet.is_empty()).then(|| format!("kpx needs {}", unmet.join(", "))),
+            &format!("use sudo, or have root run `setcap {}=ep` on a kpx-trace that only analysts can execute", all.join(",")),
+        ),
+        Trial("other_users", "any user's job can be traced").or(
+            Status::Limited,
+            (!OTHER_USERS.is_met()).then(|| format!("kpx needs {other} {}", OTHER_USERS.purpose)),
+            "use sudo, or add that capability",
+        ),
+    ]
+}
+
+fn kernel_settings(without: &[Feature]) -> [Check; 3] {
+    let has = |path, value| std::fs::read_to_string(path).is_ok_and(|it| it.contains(value));
+    [
+        Trial("btf", "the kernel describes its types").or(
+            Status::Missing,
+            cause(&kernel::read_btf(&[], without)),
+            "boot a kernel built with CONFIG_DEBUG_INFO_BTF, and mount /sys",
+        ),
+        Trial("lockdown", "none is set that hinders probes").or(
+            Status::Missing,
+            has(LOCKDOWN, "[confidentiality]").then_some("probes may not read the kernel's memory"),
+            "boot with lockdown=integrity",
+        ),
+        Trial("ptrace", "not turned off").or(
+            Status::Missing,
+            has(PTRACE_SCOPE, "3").then_some("no process may read another's memory"),
+            "set kernel.yama.ptrace_scope to 2 or less, and reboot",
+        ),
+    ]
+}
+
+fn try_probes(without: &[Feature], checks: &mut Vec<Check>) -> Option<Costs> {
+    let loaded = Probes::load(Some(governor::DEFAULT_BUDGET), without);
+    checks.push(Trial("bpf", "the probes load, and the scheduler's attach").or(
+        Status::Missing,
+        cause(&loaded),
+        "boot Linux 5.8 or later with CONFIG_BPF_EVENTS, and run outside any container or security policy that denies bpf()",
+    ));
+    let (mut probes, mut rings) = loaded.ok()?;
+    let timed = (probes.start_sampling(TRIAL_PERIOD_NS)).and_then(|()| probes.stop_sampling());
+    checks.push(Trial("timer", "stacks can be sampled").or(
+        Status::Missing,
+        cause(&timed),
+        "set kernel.perf_event_paranoid to 2 or less, or use sudo; allow perf_event_open in any container",
+    ));
+    timed.ok()?;
+    let costs = calibration::measure(&mut probes, &mut rings);
+    checks.push(Trial("uprobes", "calls can be probed").or(
+        Status::Missing,
+        cause(&costs),
+        "boot a kernel with CONFIG_UPROBE_EVENTS; without uprobe_multi, use sudo or add CAP_SYS_ADMIN",
+    ));
+    let costs = costs.ok()?;
+    checks.extend(probe_kinds(&probes));
+    Some(costs)
+}
+
+fn probe_kinds(probes: &Probes) -> [Check; 4] {
+    let since = |release| format!("boot Linux {release} or later");
+    let refusal = probes.refusal.as_ref().map(anyhow::Error::root_cause);
+    [
+        Trial("cookies", "all probes share a program").or(
+            Status::Limited,
+            refusal.map(|why| format!("each probe needs a program of its own ({why})")),
+            &since("5.17"),
+        ),
+        Trial("uprobe_multi", "probes come and go in milliseconds").or(
+            Status::Limited,
+            (probes.are_classic()).then_some("only imported calls are probed, a shed probe stays off, and detaching takes seconds"),
+            &since("6.10"),
+        ),
+        Trial("sessions", "a call's cost does not grow with the ranks").or(
+            Status::Limited,
+            (probes.session.is_none()).then_some("a call costs more, and more with each rank on the host"),
+            &since("6.13"),
+        ),
+        Trial("sockets", "TCP connections are seen").or(
+            Status::Limited,
+            (!probes.see_sockets()).then_some("TCP connections are not reported"),
+            &since("6.3"),
+        ),
+    ]
+}
+
+fn watchpoints() -> Check {
+    let word = 0_u64;
+    let opened = Watchpoint::open(std::process::id(), &raw const word as u64);
+    Trial("watchpoints", "--memory can confirm sharing").or(
+        Status::Limited,
+        (opened.err()).map(|why| format!("--memory cannot confirm sharing ({why})")),
+        "have the hypervisor pass the debug registers through",
+    )
+}
+
+fn memory_events() -> Check {
+    let lack = match pmu::describe(Path::new(pmu::DEVICES)) {
+        Some((kind, events)) => (online_cpus())
+            .and_then(|cpus| Ok(Samplers::start(kind, &events, &cpus, 1)?))
+            .err()
+            .map(|why| format!("the kernel refuses its events: {why}")),
+        None => Some("there is neither PEBS nor IBS".to_owned()),
+    };
+    Trial("pmu", "--memory gets latencies and cache levels").or(
+        Status::Limited,
+        lack.map(|why| format!("--memory uses the timer, without latencies, as {why}")),
+        "run on bare metal, or in a guest that is given the PMU",
+    )
+}
