@@ -104,6 +104,11 @@ static void crowd() {
 
 // Two threads hand one token back and forth as fast as they can.
 static void rally() {
+    // Waking another CPU can be so slow, in a guest, that the rate would fit the budget.
+    cpu_set_t own;
+    CPU_ZERO(&own);
+    CPU_SET(sched_getcpu(), &own);
+    sched_setaffinity(0, sizeof own, &own);
     sem_t back;
     sem_init(&back, 0, 0);
     std::thread other([&] {

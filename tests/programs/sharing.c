@@ -78,6 +78,15 @@ static void bump_own_block(counter *unused) {
     usleep(500);
 }
 
+// The same, among so many allocations that their probes are shed.
+static void bump_own_unseen_block(counter *unused) {
+    pthread_mutex_lock(&turn);
+    for (int step = 0; step < 100; step++)
+        free(kept = malloc(100));
+    pthread_mutex_unlock(&turn);
+    bump_own_block(unused);
+}
+
 struct task {
     void (*work)(counter *);
     counter *on;
@@ -217,7 +226,12 @@ int main(int argc, char **argv) {
         race(bump, &tallies.first, glance, &tallies.second);
     else if MODE ("reused")
         race(bump_own_block, NULL, bump_own_block, NULL);
-    else if MODE ("streaming") {
+    else if MODE ("unseen_reused")
+        race(bump_own_unseen_block, NULL, bump_own_unseen_block, NULL);
+    else if MODE ("unseen_true") {
+        counter *both = &reuse(1000000)->first;
+        race(bump, both, bump, both);
+    } else if MODE ("streaming") {
         counter *array = make_array();
         race(stream, array, stream, array + STREAMED);
     } else

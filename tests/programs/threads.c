@@ -30,5 +30,8 @@ int main(void) {
     pthread_create(&right, NULL, pass_messages, "right");
     pthread_join(left, NULL);
     pthread_join(right, NULL);
+    // The rank that is first in MPI_Finalize waits there within the window.
+    if (rank == 1)
+        spin(0.3);
     return leave_world();
 }

@@ -147,18 +147,12 @@ fn fit_link(readings: &LinkReadings) -> Option<Link> {
         let delay_s = point.one_way_s - latency_s - (point.size - burst).max(0.0) * byte_s;
         Cost::with_times(point.size, [point.send_s, receive_s, delay_s])
     };
-    // Where a late receive is too quick for the link, the data came before it.
-    let limit = readings.eager_limit as f64;
-    let has_head = is_shaped
-        && readings.rendezvous == Rendezvous::Push
-        && median(readings.after_offer_s.iter().copied())? < (limit - burst) * byte_s / 2.0;
     let mut link = Link {
-        head: Size(if has_head { limit } else { 0.0 }),
         burst: Size(burst.round()),
         buffer: (readings.rendezvous == Rendezvous::Push)
             .then(|| Size((buffer.fold(0.0, f64::max) / 1024.0).ceil() * 1024.0)),
         duplex_loss: Share(loss.unwrap_or(0.0).clamp(0.0, 1.0)),
-        eager_limit: Size(limit),
+        eager_limit: Size(readings.eager_limit as f64),
         rendezvous: readings.rendezvous,
         uncertainty: Share(spread(readings)?.clamp(LEAST_UNCERTAINTY, 1.0)),
         costs: points.iter().map(cost).collect(),
@@ -219,7 +213,6 @@ mod tests {
             eager_limit: 4096,
             rendezvous: Rendezvous::Push,
             latencies_s: vec![latency_s, latency_s, 1.0],
-            after_offer_s: vec![2.0 * latency_s],
             streams_s: [(1 << 15, vec![byte_s])].into(),
             sizes: [0, 64, 1024, 4096, 1 << 16, 1 << 17, 1 << 18]
                 .map(trial)

@@ -133,6 +133,7 @@ struct Evidence<'a> {
     whole: Tally,
     /// The functions with enough of the time, each with its process.
     hot: FxHashSet<(u32, Option<String>)>,
+    missed_allocations: bool,
 }
 
 impl<'a> Evidence<'a> {
@@ -182,6 +183,8 @@ impl<'a> Evidence<'a> {
             } else {
                 whole
             },
+            missed_allocations: source.without_heap
+                || analysis.coverage.iter().any(|it| it.shed_allocations),
             source,
             subjects,
             names,
@@ -224,8 +227,7 @@ impl Analysis {
                 .basis
                 .insert("allocations", basis(Method::Windows, 0.0));
         } else {
-            let was_shed = self.coverage.iter().any(|change| change.shed_allocations);
-            let method = if was_shed {
+            let method = if evidence.missed_allocations {
                 Method::Windows
             } else {
                 Method::Exact

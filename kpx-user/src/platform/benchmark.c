@@ -94,15 +94,6 @@ static void late_receive(int bytes, double *figures) {
     }
 }
 
-// The time in a receive that comes when all that could be sent without it has arrived.
-static void after_offer(int bytes, double *figures) {
-    if (rank == 0)
-        compute(4 * latency_s + 1.5 * bytes * byte_s);
-    double start = now();
-    (rank == 0 ? get : put)(bytes, DATA);
-    figures[0] = now() - start;
-}
-
 // With the receives posted beforehand, so that neither handshake queues behind the other's data.
 static void exchange(int bytes, double *figures) {
     MPI_Request request;
@@ -248,8 +239,6 @@ static void measure_link(const char *name) {
             measure(stream, bytes, means);
             SAY("stream %d %g\n", bytes, means[0]);
         }
-        measure(after_offer, limit + 64, means);
-        SAY("after_offer %g\n", means[0]);
         measure_size(0);
         measure_size(limit);
         measure_size(limit + 64);

@@ -26,8 +26,6 @@ pub struct LinkReadings {
     pub eager_limit: u64,
     pub rendezvous: Rendezvous,
     pub latencies_s: Vec<f64>,
-    /// Of a late receive, just above the eager limit.
-    pub after_offer_s: Vec<f64>,
     /// By message size, the time a byte of a stream.
     pub streams_s: BTreeMap<u64, Vec<f64>>,
     pub sizes: BTreeMap<u64, Vec<Trial>>,
@@ -133,7 +131,6 @@ fn take(link: &mut Option<LinkReadings>, key: &str, rest: &str, numbers: &[f64])
         ("rendezvous", _) if rest.trim() == "push" => link.rendezvous = Rendezvous::Push,
         ("rendezvous", _) if rest.trim() == "pull" => link.rendezvous = Rendezvous::Pull,
         ("latency", &[time_s]) => link.latencies_s.push(time_s),
-        ("after_offer", &[time_s]) => link.after_offer_s.push(time_s),
         ("stream", &[bytes, time_s]) => {
             link.streams_s.entry(bytes as u64).or_default().push(time_s)
         }

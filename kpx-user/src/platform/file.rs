@@ -171,13 +171,6 @@ fn write_link(lines: &mut Vec<String>, link: &Link) {
     );
     let rendezvous = format!("{:?}", link.rendezvous).to_lowercase();
     put("rendezvous", rendezvous, "background, pull or push");
-    if link.head.0 > 0.0 {
-        put(
-            "head",
-            link.head.to_string(),
-            "what is sent before the receive answers",
-        );
-    }
     put(
         "uncertainty",
         format!("{:.0}%", 100.0 * link.uncertainty.0),

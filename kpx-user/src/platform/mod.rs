@@ -94,9 +94,6 @@ pub struct Link {
     pub eager_limit: Size,
     #[serde(default)]
     pub rendezvous: Rendezvous,
-    /// With `Push`: how much of a large message is sent before its receive has answered.
-    #[serde(default)]
-    pub head: Size,
     #[serde(default = "usual_uncertainty")]
     pub uncertainty: Share,
     /// By ascending size.
@@ -162,7 +159,6 @@ impl Link {
             duplex_loss: Share(0.0),
             eager_limit: USUAL_EAGER_LIMIT,
             rendezvous: Rendezvous::Background,
-            head: Size(0.0),
             uncertainty: USUAL_UNCERTAINTY,
             costs: Vec::new(),
         }

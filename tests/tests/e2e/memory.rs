@@ -249,6 +249,13 @@ fn a_block_whose_making_was_not_seen_goes_by_its_mapping() {
 }
 
 #[test]
+fn true_sharing_is_found_while_the_allocators_are_shed() {
+    let report = trace(SOURCE, true, &["unseen_true", "2"]);
+    the_problem(&report, "true_sharing", "bump", "[heap]+0x");
+    assert_eq!(report["basis"]["allocations"]["method"], "windows");
+}
+
+#[test]
 fn clean_twins_are_not_flagged() {
     for has_lines in [true, false] {
         for mode in [
@@ -257,6 +264,7 @@ fn clean_twins_are_not_flagged() {
             "in_turn",
             "streaming",
             "reused",
+            "unseen_reused",
             "rare",
         ] {
             let report = trace(SOURCE, has_lines, &[mode, "0.7"]);

@@ -19,6 +19,7 @@ use crate::recording::memory::{HIT_MODIFIED, LINE_BYTES, Origin, Row, SNOOPED};
 
 const PAIR_NS: u64 = 5_000_000;
 const BOUNCE_NS: u64 = 4 * PAIR_NS;
+const QUICK_BOUNCE_NS: u64 = 3_000_000;
 /// How many of a line's earlier accesses are searched for a partner.
 const LOOK_BACK: usize = 48;
 /// A watchpoint sees every access, however rare. A thread that takes longer than this for so many
@@ -49,6 +50,8 @@ pub struct Episode {
     pub pairs: u64,
     pub bounces: u64,
     pub watched_bounces: u64,
+    /// Of those, the ones in which the line was back by the watch's next pulse.
+    pub quick_bounces: u64,
     pub modified_hits: u64,
     /// Watchpoints, or the hardware, were in a position to confirm it.
     pub was_examined: bool,
@@ -77,6 +80,7 @@ struct Pairing {
     pairs: u64,
     bounces: u64,
     watched_bounces: u64,
+    quick_bounces: u64,
 }
 
 fn start_of(row: &Row) -> u64 {
@@ -150,6 +154,7 @@ impl Episodes {
         episode.pairs += pairing.pairs;
         episode.bounces += pairing.bounces;
         episode.watched_bounces += pairing.watched_bounces;
+        episode.quick_bounces += pairing.quick_bounces;
         episode.was_examined |= was_watched || is_snooped;
         episode.book(rows);
         paired.into_iter().for_each(|row| episode.touch(row));
@@ -260,10 +265,12 @@ fn pair(rows: &[Row]) -> Pairing {
         counted.insert(row.tid, index);
         pairing.pairs += 1;
         let had_it = |it: usize| rows[it].tid == row.tid && !is_reused(&rows[it], row);
-        if earlier(partner, BOUNCE_NS).any(had_it) {
+        if let Some(before) = earlier(partner, BOUNCE_NS).find(|&it| had_it(it)) {
             pairing.bounces += 1;
             let is_watched = row.origin == Origin::Watch && rows[partner].origin == Origin::Watch;
             pairing.watched_bounces += u64::from(is_watched);
+            let is_quick = row.time_ns - rows[before].time_ns <= QUICK_BOUNCE_NS;
+            pairing.quick_bounces += u64::from(is_watched && is_quick);
         }
     }
     pairing

@@ -46,7 +46,16 @@ impl Evidence<'_> {
     ) -> Option<Sharing> {
         let sum = |count: fn(&Episode) -> u64| lines.iter().map(|it| count(it.1)).sum::<u64>();
         let pairs = sum(|it| it.pairs);
-        let confirmed_by = if sum(|it| it.watched_bounces) >= LEAST_PAIRS {
+        let is_named = |object: &&Arc<Object>| !matches!(object.kind, "mapping" | "unknown");
+        // An address that is freed unseen, and given to another thread, looks the same but for the timing.
+        let may_be_reuse = self.missed_allocations
+            && kind == SharingKind::TrueSharing
+            && !objects.iter().any(is_named);
+        let watched = match may_be_reuse {
+            true => sum(|it| it.quick_bounces),
+            false => sum(|it| it.watched_bounces),
+        };
+        let confirmed_by = if watched >= LEAST_PAIRS {
             Some(Witness::Watchpoints)
         } else if pairs >= LEAST_PAIRS && sum(|it| it.modified_hits) > 0 {
             Some(Witness::ModifiedHits)
@@ -81,7 +90,6 @@ impl Evidence<'_> {
                 .keys()
                 .map(|&(_, object, start)| (object, start)),
         );
-        let is_named = |object: &&Arc<Object>| !matches!(object.kind, "mapping" | "unknown");
         let touch =
             |(&(tid, object, start), touch): (&(u32, u32, u64), &super::episodes::Touch)| Touch {
                 tid,

@@ -52,7 +52,7 @@ pub struct Network<'a> {
     /// When each link will have passed all that it was given. By host: outwards and inwards.
     hosts_s: Vec<[f64; 2]>,
     ranks_s: Vec<f64>,
-    /// By rank: when its latest message between hosts has left.
+    /// By rank: when its latest message between hosts arrives.
     drained_s: Vec<f64>,
 }
 
@@ -80,7 +80,7 @@ impl<'a> Network<'a> {
         } else {
             0.0
         };
-        now_s.max(drained_s) + link.latency.0
+        drained_s.max(now_s + link.latency.0)
     }
 
     /// Sends so many messages in a row.
@@ -102,7 +102,7 @@ impl<'a> Network<'a> {
             let far = &mut self.hosts_s[to.host as usize];
             passed_s = left_s.max(queue(&mut far[1], wire_s));
             queue(&mut far[0], wire_s * link.duplex_loss.0);
-            self.drained_s[from.rank as usize] = left_s;
+            self.drained_s[from.rank as usize] = passed_s + link.latency.0 + cost.delay.0;
         }
         let buffered_s = match link.buffer {
             Some(buffer) => left_s - buffer.0 * byte_s,

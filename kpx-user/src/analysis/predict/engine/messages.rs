@@ -45,32 +45,18 @@ impl Engine<'_> {
         let Some(style) = self.handshake(index) else {
             return self.push(index, self.actors[message.sender as usize].clock_s, true);
         };
-        let head = self.head(index);
         let sender = &mut self.actors[message.sender as usize];
-        let offered_s = match head > 0.0 {
-            true => (self.network.carry([from, to], head, 1.0, sender.clock_s)).arrived_s,
-            false => self.network.signal(from, to, sender.clock_s),
-        };
-        sender.clock_s += self.network.level(from, to).cost(head).send.0;
+        let offered_s = self.network.signal(from, to, sender.clock_s);
+        sender.clock_s += self.network.level(from, to).empty.send.0;
         sender.duties += u32::from(style == Rendezvous::Push);
         self.schedule(offered_s, Event::Offer(index as u32));
     }
 
-    /// The bytes that go with a message's offer.
-    #[inline]
-    fn head(&mut self, index: usize) -> f64 {
-        if self.handshake(index) != Some(Rendezvous::Push) {
-            return 0.0;
-        }
-        let ([from, to], bytes) = (self.ends(index), self.script.messages[index].bytes);
-        self.network.level(from, to).link.head.0.min(bytes.into())
-    }
-
-    /// Puts the remaining data on the link.
+    /// Puts the data on the link.
     #[inline]
     fn push(&mut self, index: usize, now_s: f64, takes_cpu: bool) {
         let (message, [from, to]) = (&self.script.messages[index], self.ends(index));
-        let bytes = f64::from(message.bytes) - self.head(index);
+        let bytes = f64::from(message.bytes);
         let journey = self.network.carry([from, to], bytes, 1.0, now_s);
         if takes_cpu {
             let cost_s = self.network.level(from, to).cost(bytes).send.0;
@@ -96,7 +82,8 @@ impl Engine<'_> {
         receiver.duties += u32::from(!is_offloaded);
         match std::mem::replace(&mut self.offers_s[index], -1.0) {
             0.0 => {}
-            offered_s if is_offloaded || offered_s <= receiver.attended_s => {
+            // A call that ends with one message does not see the offer behind it.
+            offered_s if is_offloaded || offered_s < receiver.attended_s => {
                 self.handle(offer, now_s)
             }
             _ => receiver.inbox.push(offer),

@@ -1,13 +1,13 @@
 //! Predictions of histories whose answer is known, and of random ones.
 
 use super::script::Random;
-use super::{Call, Plan, START_NS, history, message, milliseconds, seeds, whole_run};
+use super::{Call, MS, Plan, START_NS, history, message, milliseconds, seeds, whole_run};
 use crate::analysis::Analysis;
 use crate::analysis::predict::caveats::Kind;
 use crate::analysis::predict::{Changes, Forecast, Run, predict};
 use crate::platform::quantity::Size;
-use crate::platform::{Link, Placement, Platform, Ranks, Rendezvous};
-use crate::recording::Content;
+use crate::platform::{Cost, Link, Placement, Platform, Ranks, Rendezvous};
+use crate::recording::{Content, RequestChange};
 use crate::render::export::simgrid;
 
 fn run_of(records: Vec<Content>) -> Run {
@@ -169,4 +169,34 @@ fn sends_that_need_buffering_are_unsound_where_there_is_none() {
             .any(|it| it.kind == Kind::Deadlock && it.unsound)
     };
     assert_eq!([1000.0, 999.0].map(hangs), [false, true]);
+}
+
+/// An offer that is behind a message is not yet seen by the call that receives that message. If it
+/// were, its answer would go first, and the other answer would queue behind the data.
+#[test]
+fn exchanges_in_a_row_use_both_directions_of_a_stream_at_once() {
+    let exchange = |peer, at: u64, until: u64| {
+        let mut calls = ["MPI_Irecv", "MPI_Send"].map(|name| message(name, peer, [at, at]));
+        let bytes_to = |rank| 900 + 100 * i64::from(rank);
+        (calls[0].receive.bytes, calls[1].send.bytes) = (bytes_to(1 - peer), bytes_to(peer));
+        let request = |change| vec![(7, change, calls[0].receive)];
+        let mut wait = Call::new("MPI_Wait", calls[1].end_ns + 1, START_NS + until * MS);
+        (wait.requests, calls[0].requests) = (
+            request(RequestChange::Completed),
+            request(RequestChange::Posted),
+        );
+        (calls[0].start_ns, calls[0].end_ns) = (calls[1].start_ns - 2, calls[1].start_ns - 1);
+        calls.into_iter().chain([wait])
+    };
+    let calls = [(1, 1), (0, 11)]
+        .map(|(peer, at)| Vec::from_iter(exchange(peer, at, 12).chain(exchange(peer, 13, 14))));
+    let link = Link {
+        rendezvous: Rendezvous::Push,
+        eager_limit: Size(0.0),
+        buffer: Some(Size(1e6)),
+        costs: vec![Cost::with_times(0.0, [1e-4, 0.0, 0.02])],
+        ..Link::plain(0.001, 1000.0)
+    };
+    let predicted = predicted_ms(&calls, platform(link));
+    assert!((2000..2100).contains(&predicted), "{predicted}");
 }
