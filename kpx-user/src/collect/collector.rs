@@ -265,6 +265,7 @@ impl Collector {
     /// Takes in the waiting events, and acts on them. Returns whether more are waiting.
     pub fn catch_up(&mut self) -> bool {
         let more = self.drain();
+        self.count_blind_time();
         if self.loaded_at_ns.is_some() {
             self.survey_stale();
         }

@@ -45,6 +45,7 @@ pub struct Process {
     pub stale: bool,
     /// A rank's child has the rank's mappings and variables, but is no rank.
     pub forked_from_rank: bool,
+    pub is_finalizing: bool,
     /// How often a sample outside all known code has had the mappings read again.
     rereads: u32,
     interval: Interval,
@@ -73,6 +74,7 @@ impl Process {
             threads: FxHashMap::default(),
             stale: true,
             forked_from_rank: false,
+            is_finalizing: false,
             rereads: 0,
             interval: Interval {
                 process: id,
@@ -277,7 +279,7 @@ impl Process {
             Ledger::new(time_ns.max(self.interval.from_ns), Cpu::Running),
             tools,
         );
-        self.target = Target::new(pid);
+        (self.target, self.is_finalizing) = (Target::new(pid), false);
         self.books.code = Code::new(pid);
         self.books.calls = CallBook::default();
         self.memory.atlas.clear();

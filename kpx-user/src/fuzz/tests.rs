@@ -33,7 +33,8 @@ fn each_target_accepts_a_good_input_and_refuses_a_foreign_one() {
         .iter()
         .for_each(|it| assert!(run_on(&good, it), "{it}"));
     let program = Program::build("gcc -g", "a.c", "int main(void) { return 0; }");
-    program.shell("perf record -q -d --no-bpf-event -N -e page-faults:u -c 1 ./program");
+    program
+        .shell("perf record -q -d --no-bpf-event -N -e page-faults:u -c 1 -o perf.data ./program");
     let [elf, samples] =
         ["program", "perf.data"].map(|it| fs::read(program.0.path().join(it)).unwrap());
     assert!(code(&elf) && perf_data(&samples));

@@ -4,6 +4,7 @@ use nix::time::ClockId;
 
 use super::Collector;
 use crate::collect::event::{clock_ns, monotonic_ns};
+use crate::collect::process::Process;
 use crate::probes::governor::{Shedding, Spending, Verdict};
 use crate::recording::{Content, Coverage};
 use crate::runtimes::calls::{FunctionId, Group, Mode, Operation};
@@ -14,7 +15,7 @@ const SLOW_REMOVAL: &str = "this kernel removes probes slowly, so the job may ha
 /// counts as the job's loss then.
 #[derive(Default)]
 pub(super) struct Blindness {
-    /// The tracer's CPU time when they were shed, if they are.
+    /// The tracer's CPU time when it began to count, if it does.
     since_ns: Option<u64>,
     earlier_ns: u64,
     /// Of `collector_ns`, in earlier periods.
@@ -80,10 +81,21 @@ impl Collector {
         }
     }
 
+    /// The report's window ends as the last rank enters `MPI_Finalize`, whose unloading of libraries
+    /// keeps the collector busy.
+    pub(super) fn count_blind_time(&mut self) {
+        let is_in_window = |it: &Process| it.target.library.is_some() && !it.is_finalizing;
+        let counts = self.tools.shedding.is_shed(FunctionId::SCHEDULER)
+            && (!self.tools.has_had_ranks || self.processes.values().any(is_in_window));
+        if counts != self.blind.since_ns.is_some() {
+            let cpu_ns = clock_ns(ClockId::CLOCK_PROCESS_CPUTIME_ID);
+            self.blind.earlier_ns = self.blind.collector_ns(cpu_ns);
+            self.blind.since_ns = counts.then_some(cpu_ns);
+        }
+    }
+
     fn set_blind(&mut self, blind: bool) {
-        let cpu_ns = clock_ns(ClockId::CLOCK_PROCESS_CPUTIME_ID);
-        self.blind.earlier_ns = self.blind.collector_ns(cpu_ns);
-        self.blind.since_ns = blind.then_some(cpu_ns);
+        self.count_blind_time();
         let now_ns = monotonic_ns();
         if blind {
             self.drain();

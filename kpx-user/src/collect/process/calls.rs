@@ -105,7 +105,10 @@ impl Process {
         }
         match id.call().operation {
             Operation::Init => self.mark(mark::Kind::InitEntry, time_ns, tools),
-            Operation::Finalize => self.mark(mark::Kind::FinalizeEntry, time_ns, tools),
+            Operation::Finalize => {
+                self.is_finalizing = true;
+                self.mark(mark::Kind::FinalizeEntry, time_ns, tools);
+            }
             _ => {}
         }
         Some(cost.total_ns())

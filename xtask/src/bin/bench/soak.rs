@@ -88,7 +88,7 @@ fn loaded_programs() -> usize {
     let symbols = fs::read_to_string("/proc/kallsyms").expect("read the kernel's symbols");
     symbols
         .lines()
-        .filter(|line| line.contains("bpf_prog_") && line.contains("_on_"))
+        .filter(|line| line.ends_with("[bpf]") && line.contains("_on_"))
         .count()
 }
 
