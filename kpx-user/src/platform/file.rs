@@ -59,17 +59,21 @@ fn parse(bytes: &[u8]) -> Result<Platform> {
         bytes.len() as u64 <= LONGEST_FILE,
         "it is over 64 KiB, which no platform's file is"
     );
-    let line = |offset| 1 + bytes.iter().take(offset).filter(|&&it| it == b'\n').count();
+    let line =
+        |bytes: &[u8], offset| 1 + bytes.iter().take(offset).filter(|&&it| it == b'\n').count();
     let text = str::from_utf8(bytes).map_err(|it| {
         anyhow!(
             "line {}: not UTF-8 text; save it as that",
-            line(it.valid_up_to())
+            line(bytes, it.valid_up_to())
         )
     })?;
+    // Text that is copied from a web page has no-break spaces.
+    let text = &text.replace('\u{a0}', " ");
     let mut platform: Platform = toml::from_str(text).map_err(|error| {
-        let number = line(error.span().map_or(0, |span| span.start));
+        let number = line(text.as_bytes(), error.span().map_or(0, |span| span.start));
         let shown = text.lines().nth(number - 1).unwrap_or_default().trim();
-        let message = error.message().trim().replace("field", "key");
+        let message = (error.message().trim().replace("field", "key"))
+            .replace("expected i64", "expected a whole number, without quotes");
         let is_bare =
             text.parse::<toml::Table>().is_err() && shown.contains('=') && !shown.contains('"');
         let hint = if is_bare {
@@ -200,6 +204,7 @@ mod tests {
     fn a_file_from_windows_is_the_same_platform() {
         let typed = CLEAN
             .replace("2 us", "2 µs")
+            .replace("= ", "=\u{a0}")
             .replace("10 Gbit/s", "1.25GB/s");
         let saved = format!("\u{feff}{}", typed.replace('\n', "\r\n"));
         assert_eq!(
@@ -218,6 +223,12 @@ mod tests {
             ("\"10 G", "\"-10 G", 4, "negative"),
             ("bandwidth", "bandwith", 4, "unknown key `bandwith`"),
             ("name = \"a\"", "ranks_per_host = -2", 1, "1 or more"),
+            (
+                "name = \"a\"",
+                "ranks_per_host = \"2\"",
+                1,
+                "without quotes",
+            ),
             ("name = \"a\"", "price = 3", 1, "currency"),
             ("latency = \"2 us\"", "", 2, "missing key `latency`"),
         ] {

@@ -45,7 +45,7 @@ pub fn section(run: &Run) -> Option<Section> {
         }));
         cells
     });
-    let charts = html! { div.histograms { @for it in platforms { @if let Some(curves) = &it.curves {
+    let charts = html! { div.histograms.curves { @for it in platforms { @if let Some(curves) = &it.curves {
         @let by_latency = curves.latency_curve.iter().map(|it| (seconds(it.latency_s), it.predicted_s));
         @let by_bandwidth = curves.bandwidth_curve.iter().map(|it| (Bandwidth(it.bandwidth).to_string(), it.predicted_s));
         (curve(it, "latency", by_latency.collect()))
