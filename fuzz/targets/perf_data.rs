@@ -1,3 +1,5 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| _ = kpx_user::fuzz::perf_data(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    kpx_user::fuzz::perf_data(bytes);
+});

@@ -2,7 +2,9 @@
 
 use kpx_user::fuzz::{mutate_recording, recording};
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| _ = recording(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    recording(bytes);
+});
 
 // One input in four has its container changed, and the others their records.
 libfuzzer_sys::fuzz_mutator!(|bytes: &mut [u8], size: usize, most: usize, seed: u32| {
