@@ -31,7 +31,7 @@ int main(void) {
         MPI_Allreduce(&wants_stop, &stop, 1, MPI_INT, MPI_MAX, comm);
         if (comm != WORLD)
             MPI_Comm_free(&comm);
-        usleep(20000);
+        usleep(3000);
     }
     return leave_world();
 }

@@ -22,8 +22,8 @@ const OPTIONS: [&[&str]; 5] = [
 /// The kills are spread over this time from the tracer's start, so some fall into the attach.
 const KILL_SPAN_S: f64 = 0.6;
 const MINUTES: u32 = 20;
-/// By then the tracer has read the job's symbols.
-const SETTLING_MINUTES: usize = 2;
+/// By then the tracer has read the job's symbols, and filled the block of calls that it looks for loops in.
+const SETTLING_MINUTES: usize = 3;
 
 pub fn attach_cycles() {
     let mpi = Mpi::open_mpi();
