@@ -3,8 +3,8 @@
 use std::fs;
 
 use kpx_tests::{
-    Cluster, Job, Json, Mpi, Process, Report, Signal, Tracer, assert_near, kpx_trace, run, signal,
-    source, wait_for, wait_until,
+    Cluster, Job, Json, Mpi, Process, Report, Signal, Stage, Tracer, assert_near, kpx_trace, run,
+    signal, source, wait_for, wait_until,
 };
 use serde_json::{Value, json};
 
@@ -325,6 +325,29 @@ fn a_host_that_dies_or_freezes_midway_is_named() {
         cluster.on("n02", &format!("kill -CONT {agent} || true"));
         assert_nothing_left(&cluster, "imbalance");
     }
+}
+
+#[test]
+fn a_link_slower_than_the_recording_delays_only_the_report() {
+    let (cluster, stage) = (Cluster::with_sshd(), Stage::default());
+    let script = format!(
+        "cd {} && mpirun.openmpi --allow-run-as-root --oversubscribe -np 2 {} 5",
+        stage.folder().display(),
+        Mpi::open_mpi().build("busy.c").display()
+    );
+    let mut on_one_host = cluster.login(cluster.stage.path("rsh"));
+    let mut job = Job::start_on(stage, on_one_host.args(["n01", &script]), 2);
+    let options = ["--hosts", "n01", "--name", "busy", "--exact", "-d", "2s"];
+    let tracer = attach(&cluster, &job, &options);
+    cluster.shape(Some("8kbit"));
+    // The job is rid of its probes, and ends, while next to nothing gets through.
+    assert_no_probe_left(&cluster.pids_of("busy"));
+    job.finish();
+    assert_eq!(tracer.stdout(), "");
+    cluster.shape(None);
+    let report = report_of(tracer);
+    assert_eq!(report["complete"], true, "{}", report["warnings"]);
+    assert!(report.call(0, "MPI_Allreduce")["count"].number() > 1000.0);
 }
 
 #[test]
