@@ -244,21 +244,31 @@ fn time_samples(probes: &mut Probes) -> Result<u32> {
         TRIAL_PERIOD_NS,
     )?;
     let mut last = Instant::now();
-    let end = last + Duration::from_nanos(TRIAL_PERIOD_NS) * TRIAL_SAMPLES;
-    let mut steps = Vec::new();
-    while last < end {
-        let now = Instant::now();
-        if now - last > INTERRUPTION {
-            steps.push((now - last).as_nanos() as u32);
-        }
-        last = now;
-    }
+    let sample_ns = typical_interruption_ns(std::iter::repeat_with(|| {
+        let before = std::mem::replace(&mut last, Instant::now());
+        last - before
+    }));
     probes.stop_sampling()?;
+    Ok(sample_ns)
+}
+
+/// Takes the steps of a clock that is read in a loop, until the trial's samples have all come.
+fn typical_interruption_ns(steps: impl Iterator<Item = Duration>) -> u32 {
+    let period = Duration::from_nanos(TRIAL_PERIOD_NS);
+    let (mut ran, mut interruptions) = (Duration::ZERO, Vec::new());
+    for step in steps {
+        // The timer stands still while another program has the CPU.
+        ran += step.min(period);
+        if step > INTERRUPTION {
+            interruptions.push(step.as_nanos() as u32);
+        }
+        if ran >= period * TRIAL_SAMPLES {
+            break;
+        }
+    }
     // Other interruptions are mostly shorter, so keep as many of the longest as there were samples.
-    steps.sort_unstable();
-    Ok(median(steps.split_off(
-        steps.len().saturating_sub(TRIAL_SAMPLES as usize),
-    )))
+    interruptions.sort_unstable();
+    median(interruptions.split_off(interruptions.len().saturating_sub(TRIAL_SAMPLES as usize)))
 }
 
 #[derive(Default)]
@@ -291,4 +301,21 @@ fn drain(rings: &mut [Ring]) -> Timings {
 fn median(mut values: Vec<u32>) -> u32 {
     values.sort_unstable();
     values.get(values.len() / 2).copied().unwrap_or(0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn losing_the_cpu_is_not_a_samples_cost() {
+        let period = std::iter::repeat_n(100, 2400).chain([10_000]);
+        for lost_ns in [&[][..], &[6_000_000], &[3_000_000; 4]] {
+            let steps = lost_ns.iter().copied().chain(period.clone().cycle());
+            assert_eq!(
+                typical_interruption_ns(steps.map(Duration::from_nanos)),
+                10_000
+            );
+        }
+    }
 }
