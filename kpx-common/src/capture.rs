@@ -40,6 +40,8 @@ pub mod role {
     /// The instruction after the system call, whose arguments are still in their registers.
     pub const MMAP: u16 = 23;
     pub const MREMAP: u16 = 24;
+    /// `calloc`'s jump to `memset`, which returns the block for it. Reported as `ALLOCATED`.
+    pub const CLEARING: u16 = 25;
 }
 
 #[repr(C)]

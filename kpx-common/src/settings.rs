@@ -62,6 +62,9 @@ pub struct TcpOffsets {
     /// Sending, then receiving.
     pub delivered: [u32; 2],
     pub sequences: [u32; 2],
+    /// The sequence number after the last that has arrived.
+    pub arrived: u32,
+    pub flags: u32,
     pub retransmissions: u32,
     pub smoothed_rtt: u32,
 }

@@ -144,6 +144,9 @@ NAMED static struct pair *align(void) {
     return block;
 }
 
+// calloc leaves a block of this size to memset.
+NAMED static struct pair *clear(void) { return kept = calloc(1, 4096); }
+
 NAMED static void *map(size_t bytes) {
     return kept = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0); // @map
 }
@@ -208,6 +211,8 @@ int main(int argc, char **argv) {
         bump_both(grow(make_pair()));
     else if MODE ("aligned")
         bump_both(align());
+    else if MODE ("cleared")
+        bump_both(clear());
     else if MODE ("mapped")
         bump_both(map(4096));
     else if MODE ("early")

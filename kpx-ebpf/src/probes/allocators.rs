@@ -25,7 +25,9 @@ pub fn report(registers: Registers, state: &mut ThreadState, hit: &Header, role:
     if role == role::POSIX_MEMALIGN {
         state.block_slot = event.arguments[0];
     }
-    if role == role::ALLOCATED {
+    if role == role::CLEARING {
+        (event.role, event.result) = (role::ALLOCATED.into(), event.arguments[0]);
+    } else if role == role::ALLOCATED {
         if state.block_slot != 0 {
             event.stored = user(state.block_slot).unwrap_or(0);
         }

@@ -19,7 +19,12 @@ const AF_INET: u16 = 2;
 const AF_INET6: u16 = 10;
 const SOCK_STREAM: u16 = 1;
 const IPPROTO_TCP: u16 = 6;
-const TCP_CLOSE_WAIT: u32 = 8;
+const TCP_CLOSE: u32 = 7;
+const TCP_LISTEN: u32 = 10;
+/// The flag of a socket whose peer has ended its stream.
+const SOCK_DONE: u64 = 1 << 1;
+/// `MSG_PEEK` and `MSG_ERRQUEUE`, with which a receive takes nothing from the stream.
+const NOT_TAKING: u64 = 0x2002;
 const CALLS_PER_EVENT: u32 = 128;
 
 /// By the address of the kernel's `sock`.
@@ -39,7 +44,9 @@ fn on_send(context: RawTracePointContext) {
 
 #[raw_tracepoint(tracepoint = "sock_recv_length")]
 fn on_receive(context: RawTracePointContext) {
-    transfer(context.arg(0), context.arg::<u64>(1) as i32, 1);
+    let takes = context.arg::<u64>(2) & NOT_TAKING == 0;
+    let bytes = if takes { context.arg::<u64>(1) } else { 0 };
+    transfer(context.arg(0), bytes as i32, 1);
 }
 
 #[inline(always)]
@@ -131,6 +138,13 @@ fn read(sock: u64, reading: &mut Reading) {
         stream.delivered = kernel(sock, delivered[direction]);
         stream.sequence = kernel(sock, sequences[direction]);
     }
+    // Reading the end of the stream takes a sequence number too.
+    let received = &mut reading.streams[1].sequence;
+    if kernel::<u64>(sock, setting!(kernel.tcp.flags)) & SOCK_DONE != 0
+        && *received == kernel::<u32>(sock, setting!(kernel.tcp.arrived))
+    {
+        *received = received.wrapping_sub(1);
+    }
     reading.retransmissions = kernel(sock, setting!(kernel.tcp.retransmissions));
     reading.smoothed_rtt = kernel(sock, setting!(kernel.tcp.smoothed_rtt));
 }
@@ -151,12 +165,9 @@ fn on_socket_state(context: RawTracePointContext) {
     let Some(connection) = known(sock) else {
         return;
     };
-    let received = connection.last.streams[1].sequence;
-    read(sock, &mut connection.last);
-    // Reading the end of the stream takes a sequence number too.
-    let sequence = &mut connection.last.streams[1].sequence;
-    if context.arg::<u64>(1) as u32 == TCP_CLOSE_WAIT && *sequence == received.wrapping_add(1) {
-        *sequence = received;
+    // A socket that leaves these states is a new one, with counters of its own.
+    if !matches!(context.arg::<u64>(1) as u32, TCP_CLOSE | TCP_LISTEN) {
+        read(sock, &mut connection.last);
     }
     send(&*connection, connection.header.pid);
     CONNECTIONS.remove(sock).ok();

@@ -1,15 +1,15 @@
 //! Turns the probes' readings of TCP connections into records.
 
+use std::collections::BTreeMap;
 use std::net::{Ipv6Addr, SocketAddr};
 
-use kpx_common::network::{Connection, MAX_CONNECTIONS, Stream};
-use rustc_hash::FxHashMap;
+use kpx_common::network::{Connection, MAX_CONNECTIONS, Reading, Stream};
 
 use crate::recording;
 
 /// One process's connections, by inode and start, as they were last written.
 #[derive(Default)]
-pub struct Connections(FxHashMap<(u64, u64), recording::Connection>);
+pub struct Connections(BTreeMap<(u64, u64), (recording::Connection, Reading)>);
 
 impl Connections {
     /// The connection's record, if it has changed.
@@ -22,14 +22,20 @@ impl Connections {
         let end = |address: [u8; 16], port: u32| {
             SocketAddr::new(Ipv6Addr::from(address).to_canonical(), port as u16).to_string()
         };
+        let (inode, since_ns) = (connection.inode, connection.header.time_ns);
+        let earlier = self.0.range((inode, 0)..(inode, since_ns)).next_back();
+        let bytes = |direction: usize| {
+            let counted = earlier.map(|(_, (_, reading))| reading.streams[direction]);
+            new_bytes(counted, first.streams[direction], last.streams[direction])
+        };
         let record = recording::Connection {
             process,
-            inode: connection.inode,
-            since_ns: connection.header.time_ns,
+            inode,
+            since_ns,
             local: end(connection.local, connection.local_port),
             remote: end(connection.remote, connection.remote_port),
-            bytes_sent: bytes_between(first.streams[0], last.streams[0]),
-            bytes_received: bytes_between(first.streams[1], last.streams[1]),
+            bytes_sent: bytes(0),
+            bytes_received: bytes(1),
             retransmissions: last
                 .retransmissions
                 .wrapping_sub(first.retransmissions)
@@ -41,11 +47,17 @@ impl Connections {
         if self.0.len() >= MAX_CONNECTIONS {
             self.0.clear();
         }
-        let before = self
-            .0
-            .insert((record.inode, record.since_ns), record.clone());
-        (before.as_ref() != Some(&record)).then_some(record)
+        let before = self.0.insert((inode, since_ns), (record.clone(), *last));
+        before.is_none_or(|it| it.0 != record).then_some(record)
     }
+}
+
+/// A change of state ends an entry and the next call begins another. If the change came during
+/// that call, both hold its bytes.
+fn new_bytes(counted: Option<Stream>, first: Stream, last: Stream) -> u64 {
+    let bytes = bytes_between(first, last);
+    let twice = counted.map_or(0, |it| it.sequence.wrapping_sub(first.sequence) as i32);
+    bytes.checked_sub(twice.max(0) as u64).unwrap_or(bytes)
 }
 
 /// The sequence numbers give the exact count, and the delivered bytes how often they wrapped.

@@ -241,6 +241,10 @@ impl Image {
         ) {
             return Some(Slot::Local(addend.cast_unsigned()));
         }
+        if relocation.r_type(LE, false) == elf::R_X86_64_IRELATIVE {
+            let names = self.names_at(addend.cast_unsigned());
+            return names.min_by_key(|name| name.len()).map(Slot::Import);
+        }
         let [table, _] = self.symbol_tables();
         let symbol = table
             .symbol(SymbolIndex(relocation.r_sym(LE, false) as usize))

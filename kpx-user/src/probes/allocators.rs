@@ -71,6 +71,10 @@ fn heap_spots(image: &Image) -> BTreeMap<u64, u16> {
             let returns = placement::exits(image, function).returns;
             spots.extend(returns.into_iter().map(|it| (it, role::ALLOCATED)));
         }
+        if role == role::CALLOC {
+            let jumps = placement::tail_calls(image, function, "memset");
+            spots.extend(jumps.into_iter().map(|it| (it, role::CLEARING)));
+        }
     }
     spots
 }

@@ -116,6 +116,8 @@ fn offsets(types: &Btf) -> Result<KernelOffsets> {
             addresses_v6: ["skc_v6_rcv_saddr", "skc_v6_daddr"].map(|it| common(it).unwrap_or(0)),
             delivered: [tcp("bytes_acked")?, tcp("bytes_received")?],
             sequences: [tcp("write_seq")?, tcp("copied_seq")?],
+            arrived: tcp("rcv_nxt")?,
+            flags: common("skc_flags")?,
             retransmissions: tcp("total_retrans")?,
             smoothed_rtt: tcp("srtt_us")?,
         },

@@ -205,6 +205,22 @@ pub fn exits(image: &Image, function: u64) -> Exits {
     exits
 }
 
+/// The instructions with which `function` jumps to an import, which then returns in its place.
+pub fn tail_calls(image: &Image, function: u64, import: &str) -> Vec<u64> {
+    let code = bounds(image, function).map(|part| Vec::from_iter(image.instructions(part)));
+    let code = code.filter(|code| !code.iter().any(Instruction::is_invalid));
+    let is_tail_call = |jump: &Instruction| {
+        let slot = match jump.flow_control() {
+            FlowControl::UnconditionalBranch => stub_slot(image, jump.near_branch_target()),
+            FlowControl::IndirectBranch => stub_slot(image, jump.ip()),
+            _ => None,
+        };
+        slot.and_then(|slot| image.slot(slot)) == Some(Slot::Import(import))
+    };
+    let jumps = code.into_iter().flatten().filter(is_tail_call);
+    jumps.map(|jump| jump.ip()).collect()
+}
+
 /// Adds the returns in `code` to `exits`, and gives the targets of its jumps.
 fn sweep(image: &Image, code: &[Instruction], exits: &mut Exits) -> Vec<u64> {
     let mut targets = Vec::new();

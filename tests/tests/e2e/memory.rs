@@ -226,6 +226,7 @@ fn every_kind_of_object_is_named() {
         ("stack", "the main thread's stack"),
         ("grown", "block from grow"),
         ("aligned", "block from align"),
+        ("cleared", "block from clear"),
         ("mapped", "mapping from map"),
         ("successor", "block from reuse"),
     ] {

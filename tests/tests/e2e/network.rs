@@ -133,18 +133,20 @@ fn ranks_that_share_memory_use_no_tcp() {
 #[test]
 fn a_closed_connection_keeps_its_bytes_and_its_wait_and_is_no_file() {
     let program = Program::new("sockets.c").build_without_mpi();
-    let mut job = Job::start(&mut Command::new(program), 1);
-    let report = job.trace(&[]);
-    let connection = report["network"]["connections"].item("rank", 0);
-    assert_eq!(
-        [&connection["bytes_sent"], &connection["bytes_received"]],
-        [1234, 300_000]
-    );
-    assert_near(
-        "the wait",
-        connection["blocked_s"].number(),
-        job.stage.notes(0)["blocked_s"],
-        0.05,
-    );
-    assert!(report.rank(0)["file_io"]["bytes_read"].number() < 1000.0);
+    for arguments in [&[][..], &["whole"], &["late"]] {
+        let mut job = Job::start(Command::new(&program).args(arguments), 1);
+        let report = job.trace(&[]);
+        let connection = report["network"]["connections"].item("rank", 0);
+        assert_eq!(
+            [&connection["bytes_sent"], &connection["bytes_received"]],
+            [1234, 300_000]
+        );
+        assert_near(
+            "the wait",
+            connection["blocked_s"].number(),
+            job.stage.notes(0)["blocked_s"],
+            0.05,
+        );
+        assert!(report.rank(0)["file_io"]["bytes_read"].number() < 1000.0);
+    }
 }
