@@ -50,7 +50,7 @@ impl Evidence<'_> {
         // An address that is freed unseen, and given to another thread, looks the same but for the timing.
         let may_be_reuse = self.missed_allocations
             && kind == SharingKind::TrueSharing
-            && !objects.iter().any(is_named);
+            && !objects.iter().all(is_named);
         let watched = match may_be_reuse {
             true => sum(|it| it.quick_bounces),
             false => sum(|it| it.watched_bounces),

@@ -3,6 +3,7 @@
 //! A block counts only while every `free` since its making has been seen. After a time without
 //! probes its address may be another's, and it remains as no more than a hint.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 
 use kpx_common::capture::role;
@@ -17,6 +18,8 @@ use crate::runtimes::calls::FunctionId;
 const MOST_BLOCKS: usize = 100_000;
 /// With the table full, blocks this large are still kept.
 const LARGE_BYTES: u64 = 64 << 10;
+/// More than the budget lets a job free during one watch.
+const MOST_FREED: usize = 256;
 const PAGE_BYTES: u64 = 4096;
 /// A system call's results from here on are errors.
 const FIRST_ERROR: u64 = -4095_i64 as u64;
@@ -80,6 +83,8 @@ pub struct Blocks {
     pub heap: Table,
     /// A heap block with a mapping of its own is here too, and so outlasts the heap's probes.
     pub mapped: Table,
+    /// The latest blocks to be freed, and when: a watch's hits are read after the events of their time.
+    freed: VecDeque<(Block, u64)>,
     /// By thread, the outermost first.
     calls: FxHashMap<u32, Vec<Call>>,
     last_serial: u32,
@@ -87,7 +92,13 @@ pub struct Blocks {
 
 impl Blocks {
     pub fn live(&self, address: u64, time_ns: u64) -> Option<&Block> {
-        (self.heap.live(address, time_ns)).or_else(|| self.mapped.live(address, time_ns))
+        let freed_since = self.freed.iter().rev().take_while(|it| it.1 > time_ns);
+        let mut freed_since = freed_since.map(|it| &it.0);
+        (self.heap.live(address, time_ns))
+            .or_else(|| {
+                freed_since.find(|it| it.made_ns <= time_ns && it.range().contains(&address))
+            })
+            .or_else(|| self.mapped.live(address, time_ns))
     }
 
     /// For when the governor has shed probes, or brought them back.
@@ -106,6 +117,7 @@ impl Blocks {
 
     pub fn clear(&mut self) {
         (self.heap.blocks, self.mapped.blocks, self.calls) = Default::default();
+        self.freed.clear();
     }
 
     /// The block that was last seen at an address, alive or not.
@@ -123,10 +135,12 @@ impl Blocks {
             role::POSIX_MEMALIGN => self.enter(event, callers, third, None),
             // Another thread can get the old address before this call returns.
             role::REALLOC => {
-                let former = self.free(first).filter(|_| second != 0);
+                let former = self
+                    .free(first, event.header.time_ns)
+                    .filter(|_| second != 0);
                 self.enter(event, callers, second, former);
             }
-            role::FREE => drop(self.free(first)),
+            role::FREE => drop(self.free(first, event.header.time_ns)),
             role::ALLOCATED => self.leave(event),
             _ if event.result >= FIRST_ERROR => {}
             // The room that libc reserves, for an arena or a stack, is no one caller's.
@@ -144,7 +158,17 @@ impl Blocks {
         }
     }
 
-    fn free(&mut self, start: u64) -> Option<Block> {
+    fn free(&mut self, start: u64, time_ns: u64) -> Option<Block> {
+        if let Some(&block) = self
+            .heap
+            .live(start, time_ns)
+            .filter(|it| it.start == start)
+        {
+            if self.freed.len() == MOST_FREED {
+                self.freed.pop_front();
+            }
+            self.freed.push_back((block, time_ns));
+        }
         if self.mapped.blocks.get(start).is_some_and(|it| it.is_heap) {
             self.mapped.blocks.remove(start);
         }
@@ -270,7 +294,11 @@ mod tests {
         assert_eq!(player.maker(0x100), None);
         player.call(role::CALLOC, [4, 8, 0], 0x100);
         assert_eq!(player.maker(0x11f), Some(4));
-        assert_eq!(player.blocks.live(0x100, 2), None);
+        let maker_at = |time_ns| player.blocks.live(0x100, time_ns).map(|it| it.callers[0]);
+        assert_eq!(
+            [1, 2, 3, 4, 5].map(maker_at),
+            [None, Some(1), None, None, Some(4)]
+        );
     }
 
     #[test]
