@@ -25,7 +25,8 @@ fn markup_escapes_and_formulas_stay_text() {
     job.stage.open("start");
     let terminal = Terminal::open(&job.stage, [120, 30]);
     terminal.press(&[&format!("$KPX top -p {pid}; echo status $?"), "Enter"]);
-    terminal.shows(SHOWN_PROGRAM);
+    // The `Tracing` line has the name too, but until the table is drawn there is no rank to open.
+    terminal.shows_all(&[SHOWN_PROGRAM, "hottest calls"]);
     terminal.press(&["Enter"]);
     terminal.shows("onerror=alert");
     terminal.press(&["q"]);
