@@ -1,6 +1,6 @@
 //! Reads from the machine code which function a call goes to. Addresses are the ELF file's own.
 
-use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic};
+use iced_x86::{FlowControl, Instruction};
 
 use crate::job::image::{Image, Slot};
 
@@ -13,15 +13,8 @@ pub fn callee_name(image: &Image, return_address: u64) -> Option<&str> {
     })?;
     match callee {
         Slot::Import(name) => Some(name),
-        Slot::Local(address) => image.names_at(address).min_by_key(|name| alias_order(name)),
+        Slot::Local(address) => image.name_at(address),
     }
-}
-
-/// Of several names for one address, the least is the one that a programmer would have written:
-/// `read` rather than `__read`, `MPI_Send` rather than `PMPI_Send`.
-pub fn alias_order(name: &str) -> (usize, usize, &str) {
-    let underscores = name.bytes().take_while(|&byte| byte == b'_').count();
-    (underscores, name.len(), name)
 }
 
 /// Where a call ends up, past any PLT stub.
@@ -29,15 +22,11 @@ pub fn callee<'a>(image: &'a Image, call: &Instruction) -> Option<Slot<'a>> {
     if call.is_ip_rel_memory_operand() {
         return image.slot(call.ip_rel_memory_address());
     }
-    let target = Some(call.near_branch_target()).filter(|_| call.is_call_near())?;
-    let first = instructions(image, target)
-        .take(2)
-        .find(|instruction| instruction.mnemonic() != Mnemonic::Endbr64)?;
-    let is_stub = first.is_jmp_near_indirect() && first.is_ip_rel_memory_operand();
-    if is_stub && in_plt(image, target) {
-        image.slot(first.ip_rel_memory_address())
-    } else {
-        Some(Slot::Local(target))
+    let target = Some(call.near_branch_target())
+        .filter(|&target| call.is_call_near() && image.bytes_at(target).is_some())?;
+    match image.stub_slot(target) {
+        Some(slot) if in_plt(image, target) => image.slot(slot),
+        _ => Some(Slot::Local(target)),
     }
 }
 
@@ -55,8 +44,8 @@ pub fn in_plt(image: &Image, address: u64) -> bool {
 
 /// The x86-64 instructions from `address` to the end of its segment; none on other machines.
 pub fn instructions(image: &Image, address: u64) -> impl Iterator<Item = Instruction> {
-    let bytes = image.bytes_at(address).filter(|_| image.is_x86_64());
-    Decoder::with_ip(64, bytes.unwrap_or_default(), address, DecoderOptions::NONE).into_iter()
+    let end = if image.is_x86_64() { u64::MAX } else { address };
+    image.instructions(address..end)
 }
 
 fn call_of_length(image: &Image, end: u64, length: u64) -> Option<Instruction> {
@@ -68,6 +57,8 @@ fn call_of_length(image: &Image, end: u64, length: u64) -> Option<Instruction> {
 
 #[cfg(all(test, target_arch = "x86_64"))]
 mod tests {
+    use iced_x86::Mnemonic;
+
     use super::*;
     use crate::job::objects::fixture::Program;
 

@@ -10,7 +10,7 @@ use std::sync::{Once, OnceLock};
 
 use anyhow::{Context, Result};
 use gimli::UnwindSection;
-use iced_x86::{Decoder, DecoderOptions, Instruction};
+use iced_x86::{Decoder, DecoderOptions, Instruction, Mnemonic};
 use memmap2::{Mmap, MmapOptions};
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
 use object::read::elf::{FileHeader, ProgramHeader, SectionHeader, SectionTable, Sym, SymbolTable};
@@ -37,6 +37,13 @@ pub enum Slot<'a> {
     /// An address in this image, unless another object interposes the symbol.
     Local(u64),
     Import(&'a str),
+}
+
+/// Of several names for one address, the least is the one that a programmer would have written:
+/// `read` rather than `__read`, `MPI_Send` rather than `PMPI_Send`.
+pub fn alias_order(name: &str) -> (usize, usize, &str) {
+    let underscores = name.bytes().take_while(|&byte| byte == b'_').count();
+    (underscores, name.len(), name)
 }
 
 /// A loadable segment; `size` is the part that the file holds.
@@ -169,9 +176,9 @@ impl Image {
             .filter(|it| it.size > 0)
     }
 
-    /// The names of what starts at `address`. This passes every symbol.
-    pub fn names_at(&self, address: u64) -> impl Iterator<Item = &str> {
-        self.symbol_tables().into_iter().flat_map(move |table| {
+    /// The plainest name of what starts at `address`. This passes every symbol.
+    pub fn name_at(&self, address: u64) -> Option<&str> {
+        let names = self.symbol_tables().into_iter().flat_map(move |table| {
             let starts = move |symbol: &&elf::Sym64<LE>| {
                 definition(symbol).is_some_and(|it| it.address == address && it.size > 0)
             };
@@ -179,7 +186,8 @@ impl Image {
                 .iter()
                 .filter(starts)
                 .filter_map(move |symbol| name_of(&table, symbol))
-        })
+        });
+        names.min_by_key(|name| alias_order(name))
     }
 
     /// The function or variable that holds `address`. This passes every symbol too.
@@ -242,8 +250,7 @@ impl Image {
             return Some(Slot::Local(addend.cast_unsigned()));
         }
         if relocation.r_type(LE, false) == elf::R_X86_64_IRELATIVE {
-            let names = self.names_at(addend.cast_unsigned());
-            return names.min_by_key(|name| name.len()).map(Slot::Import);
+            return self.name_at(addend.cast_unsigned()).map(Slot::Import);
         }
         let [table, _] = self.symbol_tables();
         let symbol = table
@@ -262,6 +269,14 @@ impl Image {
     pub fn ways_into(&self, address: u64) -> usize {
         let ways = self.ways.get_or_init(|| self.index_ways());
         ways.partition_point(|way| way.0 <= address) - ways.partition_point(|way| way.0 < address)
+    }
+
+    /// The slot through which the x86-64 code at `address` jumps at once, as a PLT entry does.
+    pub fn stub_slot(&self, address: u64) -> Option<u64> {
+        let mut code = self.instructions(address..u64::MAX).take(2);
+        let jump = code.find(|instruction| instruction.mnemonic() != Mnemonic::Endbr64)?;
+        (jump.is_jmp_near_indirect() && jump.is_ip_rel_memory_operand())
+            .then(|| jump.ip_rel_memory_address())
     }
 
     /// Decodes x86-64 code from `range.start`, up to the end of the range or of its segment.

@@ -69,7 +69,7 @@ pub fn entry(image: &Image, function: u64) -> Placement {
         .find(|spot| spot.emulated && spot.stack_depth == 0)
         .map_or(first, |spot| *spot);
     if let Some(tail) =
-        tail.filter(|&tail| image.ways_into(tail) == 1 && stub_slot(image, tail).is_none())
+        tail.filter(|&tail| image.ways_into(tail) == 1 && image.stub_slot(tail).is_none())
     {
         spots.extend(prologue(image, tail).0);
     }
@@ -173,7 +173,7 @@ pub fn exits(image: &Image, function: u64) -> Exits {
     let mut seen: Vec<Range<u64>> = Vec::new();
     let mut pending = vec![function];
     while let Some(mut address) = pending.pop() {
-        if let Some(slot) = stub_slot(image, address) {
+        if let Some(slot) = image.stub_slot(address) {
             let Some(Slot::Local(target)) = image.slot(slot) else {
                 exits.complete = false;
                 continue;
@@ -211,8 +211,8 @@ pub fn tail_calls(image: &Image, function: u64, import: &str) -> Vec<u64> {
     let code = code.filter(|code| !code.iter().any(Instruction::is_invalid));
     let is_tail_call = |jump: &Instruction| {
         let slot = match jump.flow_control() {
-            FlowControl::UnconditionalBranch => stub_slot(image, jump.near_branch_target()),
-            FlowControl::IndirectBranch => stub_slot(image, jump.ip()),
+            FlowControl::UnconditionalBranch => image.stub_slot(jump.near_branch_target()),
+            FlowControl::IndirectBranch => image.stub_slot(jump.ip()),
             _ => None,
         };
         slot.and_then(|slot| image.slot(slot)) == Some(Slot::Import(import))
@@ -294,14 +294,6 @@ pub fn jump_table(image: &Image, before: &[Instruction], jump: &Instruction) -> 
             Err(_) => entry.try_into().ok().map(u64::from_le_bytes),
         })
         .collect()
-}
-
-/// The slot through which the code at `address` jumps at once, as a PLT entry does.
-fn stub_slot(image: &Image, address: u64) -> Option<u64> {
-    let mut code = image.instructions(address..u64::MAX).take(2);
-    let jump = code.find(|instruction| instruction.mnemonic() != Mnemonic::Endbr64)?;
-    (jump.is_jmp_near_indirect() && jump.is_ip_rel_memory_operand())
-        .then(|| jump.ip_rel_memory_address())
 }
 
 fn bounds(image: &Image, address: u64) -> Option<Range<u64>> {

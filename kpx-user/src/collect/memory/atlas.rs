@@ -8,7 +8,6 @@ use rustc_hash::FxHashMap;
 
 use super::blocks::{Blocks, Callers};
 use super::ranges::Ranges;
-use crate::collect::callee::alias_order;
 use crate::collect::symbols::names;
 use crate::job::address_space::Loaded;
 use crate::job::image::Symbol;
@@ -167,8 +166,7 @@ impl Atlas {
         };
         let start = symbol.address.wrapping_add(*bias);
         let name = || {
-            let names = object.image.names_at(symbol.address);
-            let name = names.min_by_key(|name| alias_order(name));
+            let name = object.image.name_at(symbol.address);
             name.map(names::display).unwrap_or_default()
         };
         let range = start..start.saturating_add(symbol.size);

@@ -53,7 +53,12 @@ pub struct Table {
 
 impl Table {
     fn live(&self, address: u64, time_ns: u64) -> Option<&Block> {
-        (self.blocks.get(address)).filter(|it| (self.seen_since_ns..=time_ns).contains(&it.made_ns))
+        (self.blocks.get(address)).filter(|it| self.vouches_for(it, time_ns))
+    }
+
+    /// Whether a block was made by `time_ns`, and no event has been missed since.
+    fn vouches_for(&self, block: &Block, time_ns: u64) -> bool {
+        (self.seen_since_ns..=time_ns).contains(&block.made_ns)
     }
 
     fn add(&mut self, block: Block) {
@@ -159,20 +164,17 @@ impl Blocks {
     }
 
     fn free(&mut self, start: u64, time_ns: u64) -> Option<Block> {
-        if let Some(&block) = self
-            .heap
-            .live(start, time_ns)
-            .filter(|it| it.start == start)
-        {
+        if self.mapped.blocks.get(start).is_some_and(|it| it.is_heap) {
+            self.mapped.blocks.remove(start);
+        }
+        let block = self.heap.blocks.remove(start)?;
+        if self.heap.vouches_for(&block, time_ns) {
             if self.freed.len() == MOST_FREED {
                 self.freed.pop_front();
             }
             self.freed.push_back((block, time_ns));
         }
-        if self.mapped.blocks.get(start).is_some_and(|it| it.is_heap) {
-            self.mapped.blocks.remove(start);
-        }
-        self.heap.blocks.remove(start)
+        Some(block)
     }
 
     fn enter(&mut self, event: &Allocator, callers: Callers, bytes: u64, former: Option<Block>) {

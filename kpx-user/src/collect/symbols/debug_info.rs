@@ -14,8 +14,7 @@ use gimli::{
 use object::read::elf::ElfFile64;
 use object::{Object as _, ObjectSection, ObjectSymbol, elf};
 
-use crate::collect::callee::alias_order;
-use crate::job::image::Image;
+use crate::job::image::{Image, alias_order};
 use crate::job::objects::{DEBUG_FOLDER, Object};
 
 /// The most that a compressed section may claim to hold, and that a checksum is taken of.
