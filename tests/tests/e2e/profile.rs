@@ -104,9 +104,15 @@ fn the_insides_of_mpi_fold_into_the_call() {
                 .iter()
                 .any(|part| object.contains(part))
         };
-        for function in report["functions"].items().iter().filter(is_inside_mpi) {
-            assert!(function["name"].text().starts_with("MPI_"), "{function}");
-        }
+        // A library's helper threads run outside any call, and now and then take a sample.
+        let unfolded: Vec<_> = (report["functions"].items().iter().filter(is_inside_mpi))
+            .filter(|function| !function["name"].text().starts_with("MPI_"))
+            .collect();
+        let unfolded_s: f64 = unfolded.iter().map(|it| it["self_s"].number()).sum();
+        assert!(
+            unfolded_s < 0.03 * barrier["self_s"].number(),
+            "{unfolded:?}"
+        );
     }
 }
 
