@@ -367,31 +367,22 @@ impl Collector {
 
     fn arrange(&mut self) {
         self.disarranged = false;
-        let mut in_flight = InFlight::default();
-        for open in self
-            .processes
-            .values()
-            .flat_map(|it| it.threads.values())
-            .filter_map(|it| it.open.as_ref())
-        {
-            let is_kept = !self
-                .tools
-                .shedding
-                .is_shed(FunctionId(open.enter.header.subject));
-            *in_flight.entry(open.enter.link).or_default() |= is_kept;
-        }
         let mut targets: Vec<_> = self
             .processes
             .values_mut()
             .map(|process| &mut process.target)
             .collect();
-        let closed = self.placer.arrange(
-            &mut self.probes,
-            &mut targets,
-            &self.tools.shedding,
-            &in_flight,
-        );
-        if !closed.is_empty() && self.header.start_ns != 0 {
+        let mut closed = self
+            .placer
+            .arrange(&mut self.probes, &mut targets, &self.tools.shedding);
+        let has_begun = self.header.start_ns != 0;
+        // Making links takes milliseconds, and calls came in through the old ones meanwhile.
+        if has_begun && self.placer.has_unwanted_links() {
+            self.drain();
+        }
+        let in_flight = self.calls_in_flight();
+        closed.extend(self.placer.retire(&self.tools.shedding, &in_flight));
+        if has_begun && !closed.is_empty() {
             self.drain();
             let now_ns = monotonic_ns();
             for process in self.processes.values_mut() {
@@ -405,6 +396,23 @@ impl Collector {
         for warning in std::mem::take(&mut self.placer.warnings) {
             self.warn(warning);
         }
+    }
+
+    fn calls_in_flight(&self) -> InFlight {
+        let mut in_flight = InFlight::default();
+        for open in self
+            .processes
+            .values()
+            .flat_map(|it| it.threads.values())
+            .filter_map(|it| it.open.as_ref())
+        {
+            let is_kept = !self
+                .tools
+                .shedding
+                .is_shed(FunctionId(open.enter.header.subject));
+            *in_flight.entry(open.enter.link).or_default() |= is_kept;
+        }
+        in_flight
     }
 
     fn warn(&mut self, text: String) {

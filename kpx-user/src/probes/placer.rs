@@ -162,7 +162,11 @@ impl Placer {
 
     /// Whether another `arrange` is due even if nothing else changes.
     pub fn is_in_transition(&self) -> bool {
-        self.bridging || self.links.values().any(|link| !link.wanted)
+        self.bridging || self.has_unwanted_links()
+    }
+
+    pub fn has_unwanted_links(&self) -> bool {
+        self.links.values().any(|link| !link.wanted)
     }
 
     /// For when a link has trapped behind a shut gate. Returns whether it has to go now.
@@ -174,14 +178,13 @@ impl Placer {
         link.map(|link| link.strays = true).is_some()
     }
 
-    /// A link stays open for the exits of its calls in flight, unless it is unsafe or costs the budget.
-    /// Returns the links that were closed.
+    /// Makes the links that are wanted and points the gates at them. Of the others, the unsafe ones
+    /// are closed at once, and returned; `retire` sees to the rest.
     pub fn arrange(
         &mut self,
         probes: &mut Probes,
         targets: &mut [&mut Target],
         shedding: &Shedding,
-        in_flight: &InFlight,
     ) -> Vec<u16> {
         self.closing.retain(|(_, closer)| !closer.is_finished());
         self.admit_libraries(probes, targets);
@@ -205,15 +208,21 @@ impl Placer {
         for target in targets.iter() {
             probes.configure(target.pid, &target.settings);
         }
+        let endangers = |key: &Key, target: &Target| {
+            key.style == Style::Returning
+                && key.pid == Some(target.pid)
+                && key
+                    .functions
+                    .iter()
+                    .any(|&function| target.is_unsafe(function))
+        };
+        self.close(|key, link| !link.wanted && targets.iter().any(|target| endangers(key, target)))
+    }
+
+    /// A link stays open for the exits of its calls in flight, unless it costs the budget.
+    /// Returns the links that were closed.
+    pub fn retire(&mut self, shedding: &Shedding, in_flight: &InFlight) -> Vec<u16> {
         let must_go = |key: &Key, link: &Link| {
-            let endangers = |target: &&mut Target| {
-                key.style == Style::Returning
-                    && key.pid == Some(target.pid)
-                    && key
-                        .functions
-                        .iter()
-                        .any(|&function| target.is_unsafe(function))
-            };
             let is_shed = key
                 .functions
                 .iter()
@@ -222,7 +231,6 @@ impl Placer {
                 .get(&link.tag)
                 .is_none_or(|&is_kept| is_shed && !is_kept)
                 || link.strays
-                || targets.iter().any(endangers)
         };
         self.close(|key, link| !link.wanted && must_go(key, link))
     }

@@ -122,6 +122,24 @@ fn an_outsider_that_comes_later_throws_through_the_same_library() {
 }
 
 #[test]
+fn calls_that_begin_while_an_outsider_has_the_links_replaced_stay_exact() {
+    for mpi in Mpi::debian() {
+        let mut outsider = mpi.mpirun(1, mpi.build("throws.cpp"));
+        let mut job = start(&mpi, "on_and_off.c", MANY_RANKS);
+        let mut tracer = job.attach(EXACT);
+        job.stage.open("start");
+        let elsewhere = Stage::default();
+        elsewhere.open("start");
+        elsewhere.run(&mut outsider).success();
+        job.finish();
+        for rank in tracer.report().ranks() {
+            let broadcasts = &rank["calls"]["MPI_Bcast"];
+            assert_eq!(broadcasts["exact"], true, "{broadcasts}");
+        }
+    }
+}
+
+#[test]
 fn ctrl_c_reports_leaves_no_probe_and_allows_another_attach() {
     for mpi in Mpi::debian() {
         let mut job = Job::start(&mut rounds(&mpi, 2), 2);
