@@ -87,6 +87,12 @@ fn start_of(row: &Row) -> u64 {
     row.address.wrapping_sub(row.offset)
 }
 
+/// A bit for each byte of the line that the access uses.
+fn bytes_of(row: &Row) -> u64 {
+    let width = u64::from(row.width).clamp(1, LINE_BYTES);
+    (u64::MAX >> (LINE_BYTES - width)) << (row.address % LINE_BYTES)
+}
+
 fn has_several_threads<'a>(mut rows: impl Iterator<Item = &'a Row>) -> bool {
     rows.next()
         .is_some_and(|first| rows.any(|row| row.tid != first.tid))
@@ -109,7 +115,7 @@ impl Episodes {
             let was_watched = rows.iter().any(|row| row.origin == Origin::Watch);
             if was_watched {
                 self.confirmed.remove(&rows[0].line());
-                self.take_line(&without_rare_hits(rows), true);
+                self.take_line(&without_rare_hits(&without_allocator_hits(rows)), true);
             } else {
                 self.take_line(rows, false);
             }
@@ -206,6 +212,18 @@ impl Episode {
     }
 }
 
+/// A hit on a block's bytes while they are in no block is the allocator's, between two owners.
+fn without_allocator_hits(rows: &[Row]) -> Vec<Row> {
+    let in_blocks = rows.iter().filter(|row| row.block != 0);
+    let owned = in_blocks.fold(0, |bytes, row| bytes | bytes_of(row));
+    let is_allocators =
+        |row: &Row| row.origin == Origin::Watch && row.block == 0 && bytes_of(row) & owned != 0;
+    rows.iter()
+        .filter(|row| !is_allocators(row))
+        .copied()
+        .collect()
+}
+
 fn without_rare_hits(rows: &[Row]) -> Vec<Row> {
     let mut hits: Vec<usize> = (0..rows.len())
         .filter(|&it| rows[it].origin == Origin::Watch)
@@ -278,10 +296,6 @@ fn pair(rows: &[Row]) -> Pairing {
 
 /// True sharing if most accesses are to bytes that another thread has a use for.
 fn classify(paired: &[&Row]) -> SharingKind {
-    let bytes_of = |row: &Row| {
-        let width = u64::from(row.width).clamp(1, LINE_BYTES);
-        (u64::MAX >> (LINE_BYTES - width)) << (row.address % LINE_BYTES)
-    };
     let mut by_thread = FxHashMap::<u32, u64>::default();
     let mut written = 0;
     for row in paired {

@@ -89,6 +89,18 @@ fn turns_and_reused_addresses_are_not_sharing() {
 }
 
 #[test]
+fn the_allocator_between_two_owners_shares_with_neither() {
+    // Each read is of the freed block, and each turn's writes are to a new one.
+    let turns = changed(drawn("aAAAAbBBBBaAAAAbBBBBaAAAA", 10_000, 0), |row| {
+        row.origin = Origin::Watch;
+        row.block = u32::from(row.writes()) * (1 + row.time_ns as u32 / 50_000);
+    });
+    assert_eq!(verdict(turns), None);
+    let beside_an_older_block = changed(watched("AAAABBBBAAAA", 10_000), |row| row.block = row.tid);
+    assert!(verdict(beside_an_older_block).is_some());
+}
+
+#[test]
 fn a_burst_of_hits_is_one_pair_and_a_rare_visitor_none() {
     assert_eq!(
         verdict(watched("AAAABBBB..AAAABBBB", 10_000)),
