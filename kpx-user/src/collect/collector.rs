@@ -28,8 +28,11 @@ use crate::recording::{self, Content, Warning};
 use crate::runtimes::calls::{CALLS, FunctionId};
 use crate::runtimes::screening::Hazard;
 
-/// Events taken from one ring before the others, and the governor, get their turn.
-const TURN_EVENTS: usize = 50_000;
+/// Events taken from one ring before the others, and the governor, get their turn. They are few, so
+/// that a collector that has fallen behind sheds where the allowance ends, not where the backlog does.
+const TURN_EVENTS: usize = 1_000;
+/// The turns after which signals and ticks get theirs.
+const MOST_TURNS: usize = 50;
 
 /// The least budget that leaves room for naming places while the job runs.
 const NAMING_BUDGET: f64 = 0.015;
@@ -264,7 +267,14 @@ impl Collector {
 
     /// Takes in the waiting events, and acts on them. Returns whether more are waiting.
     pub fn catch_up(&mut self) -> bool {
-        let more = self.drain();
+        (0..MOST_TURNS).all(|_| {
+            let more = self.take_turn();
+            self.act();
+            more
+        })
+    }
+
+    fn act(&mut self) {
         self.count_blind_time();
         if self.loaded_at_ns.is_some() {
             self.survey_stale();
@@ -274,11 +284,15 @@ impl Collector {
         if self.disarranged {
             self.arrange();
         }
-        more
+    }
+
+    /// Takes in the waiting events without acting on them. Returns whether more are waiting.
+    fn drain(&mut self) -> bool {
+        (0..MOST_TURNS).all(|_| self.take_turn())
     }
 
     /// Returns whether a ring has more.
-    fn drain(&mut self) -> bool {
+    fn take_turn(&mut self) -> bool {
         self.drain_hardware();
         let mut rings = std::mem::take(&mut self.rings);
         let mut more = false;
