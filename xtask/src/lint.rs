@@ -25,8 +25,8 @@ pub fn clippy(sh: &Shell) -> Result<()> {
         )
         .run()?;
     }
-    let everything = ["--workspace", "--all-targets", "--all-features"];
-    Ok(cmd!(sh, "cargo clippy --locked {everything...} -- -D warnings").run()?)
+    let clippy = cmd!(sh, "cargo clippy --locked --all-targets").args(workspace::EVERYTHING);
+    Ok(clippy.args(["--", "-D", "warnings"]).run()?)
 }
 
 pub fn python(sh: &Shell) -> Result<()> {

@@ -229,6 +229,9 @@ pub fn bpf_linker(sh: &Shell) -> Result<PathBuf> {
         &format!("llvm-{LLVM}"),
     ])
     .env("PATH", env::join_paths(path)?)
+    // LLVM does the linker's work, so optimising the rest would only delay the first run.
+    .env("CARGO_PROFILE_RELEASE_OPT_LEVEL", "0")
+    .env("CARGO_PROFILE_RELEASE_DEBUG", "false")
     .run()?;
     Ok(linker)
 }

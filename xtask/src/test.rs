@@ -2,6 +2,7 @@
 
 use std::env;
 use std::path::PathBuf;
+use std::thread;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
@@ -21,6 +22,7 @@ const OTHER_MPIS: [(&str, &str); 5] = [
 
 /// Goes on after a failed step, so that one run shows all that is wrong.
 pub fn run(sh: &Shell, all_mpi: bool, filter: Option<&str>) -> Result<()> {
+    let early_build = thread::spawn(build_silently);
     setup::packages_listed_in(sh, PACKAGES)?;
     let mut failed = Vec::new();
     let mut step = |name, action: &dyn Fn(&Shell) -> Result<()>| {
@@ -46,6 +48,8 @@ pub fn run(sh: &Shell, all_mpi: bool, filter: Option<&str>) -> Result<()> {
     if filter.is_none() {
         step("committed probes", &|sh| ebpf::build(sh, None, true));
     }
+    // If it failed, the next step builds again and shows why.
+    drop(early_build.join());
     step("end-to-end tests", &|sh| {
         end_to_end_tests(
             sh,
@@ -58,9 +62,16 @@ pub fn run(sh: &Shell, all_mpi: bool, filter: Option<&str>) -> Result<()> {
     Ok(())
 }
 
+/// Uses the core that installing and linting often leave idle.
+fn build_silently() -> Result<()> {
+    let sh = workspace::shell()?;
+    let build = workspace::release_command(&sh);
+    Ok(build.quiet().ignore_stderr().run()?)
+}
+
 fn unit_tests(sh: &Shell, filter: Option<&str>) -> Result<()> {
-    let crates = ["--workspace", "--exclude", "kpx-tests", "--all-features"];
-    Ok(cmd!(sh, "cargo test {crates...} --no-fail-fast -- {filter...}").run()?)
+    let tests = cmd!(sh, "cargo test --lib --bins --no-fail-fast").args(workspace::EVERYTHING);
+    Ok(tests.arg("--").args(filter).run()?)
 }
 
 pub fn end_to_end_tests(
@@ -87,12 +98,10 @@ pub fn end_to_end_tests(
         variables.push(("KPX_MPI_PREFIXES", env::join_paths(prefixes?)?));
     }
     let as_root = setup::cargo_runs_as_root(&variables);
-    cmd!(
-        sh,
-        "cargo test {as_root...} --package kpx-tests --no-fail-fast"
-    )
-    .args(["--", "--test-threads=1"])
-    .args(filters)
-    .run()?;
+    cmd!(sh, "cargo test {as_root...} --test e2e")
+        .args(workspace::EVERYTHING)
+        .args(["--", "--test-threads=1"])
+        .args(filters)
+        .run()?;
     Ok(())
 }

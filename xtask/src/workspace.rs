@@ -4,7 +4,7 @@ use std::env;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use xshell::{Shell, cmd};
+use xshell::{Cmd, Shell, cmd};
 
 pub fn root() -> PathBuf {
     // Checkouts that share a target folder share this binary, so Cargo's word at run time counts.
@@ -31,15 +31,21 @@ pub fn shell() -> Result<Shell> {
     Ok(sh)
 }
 
-/// Builds `kpx-trace` as users get it, and says where it is.
-pub fn build_release(sh: &Shell) -> Result<PathBuf> {
+/// What the checks cover. Cargo compiles the libraries again for any other choice.
+pub const EVERYTHING: [&str; 2] = ["--workspace", "--all-features"];
+
+pub fn release_command(sh: &Shell) -> Cmd<'_> {
     let target_dir = target_dir();
     cmd!(
         sh,
         "cargo build --release --package kpx-user --target-dir {target_dir}"
     )
-    .run()?;
-    Ok(target_dir.join("release/kpx-trace"))
+}
+
+/// Builds `kpx-trace` as users get it, and says where it is.
+pub fn build_release(sh: &Shell) -> Result<PathBuf> {
+    release_command(sh).run()?;
+    Ok(target_dir().join("release/kpx-trace"))
 }
 
 /// The same for hosts with any C library.
