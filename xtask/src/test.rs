@@ -22,8 +22,8 @@ const OTHER_MPIS: [(&str, &str); 5] = [
 
 /// Goes on after a failed step, so that one run shows all that is wrong.
 pub fn run(sh: &Shell, all_mpi: bool, filter: Option<&str>) -> Result<()> {
-    let early_build = thread::spawn(build_silently);
     setup::packages_listed_in(sh, PACKAGES)?;
+    let early_build = thread::spawn(build_silently);
     let mut failed = Vec::new();
     let mut step = |name, action: &dyn Fn(&Shell) -> Result<()>| {
         let start = Instant::now();
