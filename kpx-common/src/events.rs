@@ -57,7 +57,8 @@ pub mod kind {
     pub const SAMPLE: u16 = 16;
     /// The process made an MPI error handler.
     pub const ERROR_HANDLER: u16 = 17;
-    /// The last thread ended; `detail` is the wait status.
+    /// The last thread ended; `detail` is the wait status. Here and in `THREAD_END`, a bare header says
+    /// that neither that nor the usage is known.
     pub const PROCESS_END: u16 = 18;
     /// A `Sample` of a thread that blocks or wakes another; `detail` is its fingerprint.
     pub const WAIT_STACK: u16 = 19;
@@ -107,6 +108,8 @@ pub mod holder {
     pub const WATCHED: u16 = 1;
     pub const TRACER: u16 = 2;
     pub const NOBODY: u16 = 3;
+    /// Perf events do not tell.
+    pub const UNKNOWN: u16 = 4;
 }
 
 #[repr(C)]

@@ -56,7 +56,12 @@ impl Interpreter {
         thread_pointer: u64,
         read: &impl Fn(u64) -> Option<u64>,
     ) -> Option<Position> {
-        let thread = self.thread(thread_pointer, read)?;
+        self.position_in(self.thread(thread_pointer, read)?, read)
+    }
+
+    /// The same, given the address of the interpreter's state of the thread.
+    #[inline(always)]
+    pub fn position_in(&self, thread: u64, read: &impl Fn(u64) -> Option<u64>) -> Option<Position> {
         let mut frame = field(thread, self.thread_frame, read)?;
         if self.record_frame != Self::DIRECT {
             frame = field(frame, self.record_frame, read)?;

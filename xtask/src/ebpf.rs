@@ -1,27 +1,23 @@
 //! Compiles the probes into the objects that `kpx-trace` embeds.
 
-use std::collections::BTreeSet;
-use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use clap::ValueEnum;
 use xshell::{Cmd, Shell, cmd};
 
+use crate::committed::Committed;
 use crate::{reproducible, setup, workspace};
 
 const TARGET: &str = "bpfel-unknown-none";
-/// Holds the `provenance` of the objects when they were last built.
-const PROVENANCE: &str = "kpx-user/bpf/provenance.txt";
-/// The objects, and the files that decide their bytes.
-const FILES: [&str; 6] = [
-    "kpx-user/bpf/*.o",
-    "kpx-ebpf",
-    "kpx-common",
-    ".cargo",
-    "xtask/src/ebpf.rs",
-    "xtask/src/reproducible.rs",
-];
+const COMMITTED: Committed = Committed {
+    package: "kpx-ebpf",
+    target: TARGET,
+    profile: "bpf",
+    task: "build-ebpf",
+    provenance: "kpx-user/bpf/provenance.txt",
+    files: &["kpx-user/bpf/*.o", "kpx-ebpf", "xtask/src/ebpf.rs"],
+};
 
 /// The architecture whose registers the probes read.
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -61,57 +57,21 @@ pub fn build(sh: &Shell, only: Option<Arch>, check: bool) -> Result<()> {
         let built = compile(sh, &linker, (arch, basic))?;
         let suffix = if basic { "-basic" } else { "" };
         let name = format!("kpx-user/bpf/{}{suffix}.o", arch.name());
-        let path = workspace::root().join(&name);
-        if fs::read(&path).is_ok_and(|present| present == built) {
-            eprintln!("{name} matches its source");
-            continue;
-        }
-        ensure!(
-            !check,
-            "{name} differs from its source; run `cargo xtask build-ebpf` and commit it"
-        );
-        sh.write_file(path, &built)?;
-        eprintln!("Wrote {name} ({} bytes)", built.len());
+        COMMITTED.put(sh, &name, &built, check)?;
     }
     if only.is_none() && !check {
-        sh.write_file(PROVENANCE, provenance(sh)?)?;
+        COMMITTED.note_provenance(sh, &linker_version())?;
     }
     Ok(())
 }
 
-/// Fails if the objects differ from their source. Building the linker takes minutes, so they are
-/// compiled only if they, or anything that they are made of, changed since they last were.
+/// Fails if the objects differ from their source.
 pub fn check_committed(sh: &Shell) -> Result<()> {
-    let present = provenance(sh)?;
-    if sh.read_file(PROVENANCE).is_ok_and(|last| last == present) {
-        return Ok(());
-    }
-    eprintln!("{PROVENANCE} is out of date; `cargo xtask build-ebpf` renews it");
-    build(sh, None, true)
+    COMMITTED.check(sh, &linker_version(), || build(sh, None, true))
 }
 
-/// The tools, libraries and profile that make the objects, and the checksums of `FILES`.
-fn provenance(sh: &Shell) -> Result<String> {
-    let mut lines = vec![
-        cmd!(sh, "rustc --version").read()?,
-        format!("bpf-linker {} with LLVM {}", setup::BPF_LINKER, setup::LLVM),
-    ];
-    let tree = cmd!(
-        sh,
-        "cargo tree --locked --package kpx-ebpf --target {TARGET} --prefix none"
-    )
-    .read()?;
-    // What follows a version is this checkout's path, or a remark.
-    let packages = tree.lines().filter_map(|line| line.split(" (").next());
-    lines.extend(BTreeSet::from_iter(packages.map(str::to_owned)));
-    let manifest = sh.read_file("Cargo.toml")?;
-    let is_inherited =
-        |table: &&str| table.starts_with("profile.bpf") || table.starts_with("profile.release");
-    let profiles = manifest.split("\n[").filter(is_inherited);
-    lines.extend(profiles.map(|table| format!("[{}", table.trim_end())));
-    let files = workspace::files(sh, &FILES)?;
-    lines.push(cmd!(sh, "sha256sum {files...}").read()?);
-    Ok(lines.join("\n") + "\n")
+fn linker_version() -> String {
+    format!("bpf-linker {} with LLVM {}", setup::BPF_LINKER, setup::LLVM)
 }
 
 /// The probes' code is compiled only for BPF, so the host's clippy never sees it.

@@ -2,6 +2,7 @@
 
 mod bench;
 mod cluster;
+mod committed;
 mod demo;
 mod dist;
 mod ebpf;
@@ -10,6 +11,7 @@ mod fuzz;
 mod layers;
 mod lint;
 mod module_graph;
+mod recorder;
 mod reproducible;
 mod schedule;
 mod setup;
@@ -64,6 +66,12 @@ enum Task {
         #[arg(long)]
         check: bool,
     },
+    /// Compile the recorder into kpx-user/recorder
+    BuildRecorder {
+        /// Write nothing, and fail if the object there differs from its source
+        #[arg(long)]
+        check: bool,
+    },
 }
 
 fn run() -> anyhow::Result<()> {
@@ -80,6 +88,7 @@ fn run() -> anyhow::Result<()> {
         Task::Dist { check } => dist::run(&sh, check),
         Task::Fuzz { targets, seconds } => fuzz::run(&sh, &targets, seconds),
         Task::BuildEbpf { arch, check } => ebpf::build(&sh, arch, check),
+        Task::BuildRecorder { check } => recorder::build(&sh, check),
     }
 }
 

@@ -1,4 +1,4 @@
-//! A `rustc` wrapper under which the probes compile to the same bytes everywhere.
+//! A `rustc` wrapper under which the probes and the recorder compile to the same bytes everywhere.
 //!
 //! Two things tie an object to the machine that built it. BTF holds source paths. And Cargo
 //! derives `-C metadata`, which seeds symbol names and so the order of functions, from the

@@ -11,7 +11,7 @@ use crate::end_to_end::{self, EndToEndTests, Tools};
 use crate::schedule::Company;
 use crate::steps::{Steps, in_parallel};
 use crate::test_build::TestBuild;
-use crate::{ebpf, layers, lint, setup, workspace};
+use crate::{ebpf, layers, lint, recorder, setup, workspace};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -133,6 +133,7 @@ fn lint_in_idle_time(steps: &Steps, meanwhile: impl FnOnce()) {
         lint_other_languages(steps);
         steps.run("clippy for BPF", ebpf::clippy);
         steps.run("committed probes", ebpf::check_committed);
+        steps.run("committed recorder", recorder::check_committed);
     });
 }
 

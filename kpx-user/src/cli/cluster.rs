@@ -49,7 +49,7 @@ pub struct AgentOptions {
 
 pub fn run_agent(options: &AgentOptions) -> Result<ExitCode> {
     if options.is_capable {
-        return Ok(u8::from(privileges::check(&privileges::TRACING).is_err()).into());
+        return Ok(u8::from(!privileges::are_met(&privileges::TRACING)).into());
     }
     if options.temporary {
         // At once, since Slurm ends a step with SIGKILL.

@@ -5,12 +5,14 @@ mod cluster;
 mod compare;
 mod debug_files;
 mod doctor;
+mod env;
 mod export;
 mod hosts;
 mod import;
 mod live;
 mod manual;
 mod output;
+mod per_rank;
 mod predict;
 mod progress;
 mod recordings;
@@ -75,6 +77,8 @@ enum Command {
     Calibrate(calibrate::Options),
     /// Predict how long a recorded run would take on other platforms
     Predict(predict::Options),
+    /// Print shell lines for `eval`; jobs that start under them carry the recorder, asleep
+    Env(env::Options),
     /// Say what this host can do, what it lacks, and the remedy
     Doctor(doctor::Options),
     /// Write the man pages and the shells' completions
@@ -115,6 +119,7 @@ pub fn run(words: impl IntoIterator<Item: Into<OsString>>) -> Result<ExitCode> {
         Some(Command::Cluster(options)) => cluster::run(&options),
         Some(Command::Calibrate(options)) => calibrate::run(&options),
         Some(Command::Predict(options)) => predict::run(&options),
+        Some(Command::Env(options)) => env::run(&options),
         Some(Command::Doctor(options)) => doctor::run(&options),
         Some(Command::Manual(options)) => manual::run(&options),
         Some(Command::Agent(options)) => cluster::run_agent(&options),

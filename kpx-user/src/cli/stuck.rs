@@ -56,7 +56,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
 }
 
 fn on_this_host(options: &Options) -> Result<DeadlockReport> {
-    let mut pids = super::trace::processes_of(&options.pids, &privileges::INSPECTING)?;
+    let mut pids = super::trace::processes_of(&options.pids)?;
     let tree = ProcessTree::read()?;
     if !options.only {
         pids = tree.with_descendants(&tree.with_fellow_ranks(&pids));

@@ -12,7 +12,7 @@ use kpx_analysis::live::Snapshot;
 use kpx_capture::collect::session::{self, Signals};
 use kpx_capture::collect::{Collector, monotonic_ns, suspension};
 use kpx_capture::job::outputs::{Outputs, check_free};
-use kpx_capture::job::privileges;
+
 use kpx_records::{FileSink, WriterThread};
 use kpx_render::top::{self, SectionPager, TopState};
 use nix::sys::signal::{Signal, kill};
@@ -68,7 +68,7 @@ pub struct Options {
 }
 
 pub fn run(options: &Options) -> Result<ExitCode> {
-    let pids = trace::processes_of(&options.pids, &privileges::TRACING)?;
+    let pids = trace::processes_of(&options.pids)?;
     (options.output.iter()).try_for_each(|it| check_free(it, options.force))?;
     let (runtime, _watchdog) = session::prepare()?;
     runtime.block_on(watch(options, &pids))?;

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Duration, SystemTime};
 
+use super::{per_rank, require};
 use anyhow::{Context, Result};
 use kpx_analysis::{AnalysisState, build_report};
 use kpx_capture::collect::session::{self, Signals};
@@ -15,7 +16,11 @@ use kpx_capture::job::launch::{HolderGuard, LaunchedCommand, PendingLaunch};
 use kpx_capture::job::outputs::{Outputs, check_free};
 use kpx_capture::job::{cgroup, discovery, privileges};
 use kpx_capture::probes::Feature;
+use kpx_capture::probes::host_check::kernel_source;
+use kpx_capture::recorder::greeting::{Listener, SocketName};
+use kpx_capture::recorder::library;
 use kpx_records::FileSink;
+use kpx_records::KernelSource;
 
 use super::output::{self, Format, TextOptions};
 use super::recordings::analyse_one;
@@ -24,7 +29,7 @@ use super::values::{parse_budget, parse_duration, pid_parser};
 use super::{complain, say};
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
-enum ReturnProbes {
+enum When {
     Auto,
     Never,
 }
@@ -45,7 +50,7 @@ pub struct Options {
     /// Trace just the pids given
     #[arg(long, conflicts_with = "words")]
     only: bool,
-    /// Write the recording here [default: a new name in the current folder]
+    /// Write the recording here [default: a new name in the current folder]; a folder, for a command that a launcher starts once for each rank, gets one a host
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
     #[command(flatten)]
@@ -96,7 +101,10 @@ pub struct ProbeOptions {
     pcontrol: bool,
     /// Use return probes where screening finds them safe, or never
     #[arg(long, value_enum, value_name = "WHEN", default_value = "auto")]
-    return_probes: ReturnProbes,
+    return_probes: When,
+    /// Record MPI calls inside the job wherever it carries the recorder or can be given it, or never
+    #[arg(long, value_enum, value_name = "WHEN", default_value = "auto")]
+    recorder: When,
     /// Past this size, the recording keeps totals but no single calls
     #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = |text: &str| parse_size::parse_size(text))]
     max_size: u64,
@@ -114,7 +122,8 @@ impl ProbeOptions {
             count: self.count.clone(),
             memory: self.memory,
             pcontrol: self.pcontrol,
-            never_return_probes: self.return_probes == ReturnProbes::Never,
+            never_return_probes: self.return_probes == When::Never,
+            never_recorder: self.recorder == When::Never,
             max_bytes: self.max_size,
             allow_unsafe_kernel: self.allow_unsafe_kernel,
             without: self.without.clone(),
@@ -133,29 +142,76 @@ impl TraceOptions {
 }
 
 /// The processes that `-p` names, if kpx has the rights to work on them.
-pub(super) fn processes_of(
-    pids: &[u32],
-    needs: &[privileges::NeededCapability],
-) -> Result<Vec<u32>> {
+pub(super) fn processes_of(pids: &[u32]) -> Result<Vec<u32>> {
     let processes = pids.iter().map(|&pid| discovery::process_of(pid));
     let processes: Vec<u32> = processes.collect::<Result<_>>()?;
-    privileges::check(needs)?;
+
     (processes.iter().copied()).try_for_each(privileges::check_reach)?;
     cgroup::check_headroom(&processes)?;
     Ok(processes)
 }
 
+/// Where a launched command's processes find the tracer.
+struct Meeting {
+    listener: Listener,
+    variables: Vec<(String, OsString)>,
+    /// The launcher has started a `kpx-trace` for each rank, and this one traces for the host.
+    is_per_rank: bool,
+}
+
 pub fn run(options: Options) -> Result<ExitCode> {
-    let pids = processes_of(&options.pids, &privileges::TRACING)?;
-    let path = options.output.clone().unwrap_or_else(new_name);
+    let (pids, request) = (
+        processes_of(&options.pids)?,
+        options.tracing.probes.request(),
+    );
+    let mut path = options.output.clone().unwrap_or_else(new_name);
+    let is_per_rank = !options.words.is_empty() && per_rank::is_folder(&path);
+    require(
+        !is_per_rank || options.tracing.report.is_none(),
+        "with a folder after -o there is no report; run `kpx-trace report` on the folder afterwards",
+    );
+    let mut meeting = None;
+    if !options.words.is_empty() {
+        let name = if is_per_rank {
+            per_rank::socket_name(&path)?
+        } else {
+            SocketName::random()
+        };
+        let complain =
+            |error: &anyhow::Error| say(&format!("warning: the job gets no recorder: {error:#}"));
+        let recorder =
+            (!request.never_recorder).then(|| library::for_launch().inspect_err(complain).ok());
+        let variables = recorder
+            .flatten()
+            .map(|it| name.variables(&it))
+            .unwrap_or_default();
+        let listener = match is_per_rank {
+            true => per_rank::listen_or_run(&name, &options.words, &variables)?,
+            false => name.listen().context("cannot open a socket")?,
+        };
+        meeting = Some(Meeting {
+            listener,
+            variables,
+            is_per_rank,
+        });
+    }
+    if is_per_rank {
+        path = per_rank::hosts_file(&path)?;
+    }
     for path in options.tracing.report.iter().chain([&path]) {
         check_free(path, options.tracing.force)?;
     }
-    let pending = (!options.words.is_empty())
-        .then(|| PendingLaunch::fork(&options.words))
+    let pending = meeting
+        .map(|it| {
+            anyhow::Ok((
+                PendingLaunch::fork(&options.words, it.variables.clone())?,
+                it,
+            ))
+        })
         .transpose()?;
     let ((runtime, _watchdog), mut launched) = (session::prepare()?, None);
-    let _holder = pending.is_some().then(HolderGuard::start).transpose()?;
+    let is_held = pending.is_some() && kernel_source(&request.without) == KernelSource::Probes;
+    let _holder = is_held.then(HolderGuard::start).transpose()?;
     let mut signals = runtime.block_on(async { Signals::catch() })?;
     let traced = runtime.block_on(trace(
         &options,
@@ -181,16 +237,21 @@ async fn trace(
     options: &Options,
     pids: &[u32],
     path: PathBuf,
-    pending: Option<PendingLaunch>,
+    pending: Option<(PendingLaunch, Meeting)>,
     launched: &mut Option<LaunchedCommand>,
     signals: &mut Signals,
 ) -> Result<()> {
     let request = options.tracing.probes.request();
     let mut collector = Collector::new(&request)?;
-    match &pending {
-        Some(pending) => collector.await_launch(pending.pid())?,
-        None => session::watch_job(&mut collector, pids, options.only)?,
-    }
+    let is_per_rank = pending.as_ref().is_some_and(|it| it.1.is_per_rank);
+    let pending = match pending {
+        Some((pending, meeting)) => {
+            collector.await_launch(pending.pid())?;
+            collector.listen(meeting.listener, is_per_rank);
+            Some(pending)
+        }
+        None => session::watch_job(&mut collector, pids, options.only).map(|()| None)?,
+    };
     collector.scan()?;
     let mut outputs = Outputs::default();
     let report_file = options
@@ -227,7 +288,15 @@ async fn trace(
     let (format, text) = (options.tracing.format, options.tracing.text);
     let left = outputs.after_failure(&path);
     let shown = left.display();
-    let reporting = move || stored.read_back(writer, |it| report(it, format, text, report_file));
+    let reporting = move || {
+        stored.read_back(writer, |it| {
+            if is_per_rank {
+                Ok(())
+            } else {
+                report(it, format, text, report_file)
+            }
+        })
+    };
     let finished = session::after_detach(reporting, signals, launched.as_mut()).await;
     let (written, printed) = finished.flatten().with_context(|| {
         format!("the report was not made; `kpx-trace report {shown}` reads what was recorded")

@@ -101,12 +101,13 @@ pub fn run() -> Result<()> {
 
 fn serve(task: &AgentTask) -> Result<FromAgent> {
     let (go, clocks) = listen(task.timeout);
-    privileges::check(&privileges::TRACING)?;
+
     let tree = ProcessTree::read()?;
     let pids = selection::find(&task.selector, &tree)?;
     if pids.is_empty() {
         return Ok(FromAgent::NoRanks);
     }
+    (pids.iter().copied()).try_for_each(privileges::check_reach)?;
     cgroup::check_headroom(&pids)?;
     let await_go = || {
         tell(&FromAgent::Ready)?;

@@ -17,4 +17,5 @@ else
     same "$binary" || { echo "the copy of kpx-trace in $folder is damaged" >&2; exit 1; };
     chmod u+x "$binary";
 fi;
+[ -n "$root" ] && $root -l "$binary" agent $own >/dev/null 2>&1 || root=;
 $root "$binary" agent $own;

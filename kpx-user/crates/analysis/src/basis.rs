@@ -2,21 +2,87 @@
 
 use std::collections::BTreeMap;
 
-use kpx_records::Coverage;
+use kpx_records::{CallSource, Coverage, KernelSource};
 
 use crate::fold::AnalysisState;
 use crate::memory::MemorySection;
 use crate::probe_coverage;
 use crate::profile::CounterTotal;
 use crate::ranks::RankTotals;
-use crate::report::{Basis, Method, Rank};
+use crate::report::{Basis, Method, Rank, Report, Source};
 use crate::stats::mean;
 use crate::window::Window;
 
-pub const SAMPLED: Basis = Basis {
-    method: Method::Sampled,
-    coverage: 1.0,
-};
+pub const SAMPLED: Basis = Basis::new(Method::Sampled, 1.0);
+
+/// The sections that rest on samples, on MPI's calls, and on the scheduler's events.
+const PROFILE: [&str; 6] = [
+    "call_tree",
+    "functions",
+    "loops",
+    "lines",
+    "openmp",
+    "file_io",
+];
+const OF_CALLS: [&str; 9] = [
+    "calls",
+    "call_sites",
+    "traffic",
+    "matching",
+    "mpi_time",
+    "wait_sites",
+    "wait_states",
+    "replay",
+    "characterization",
+];
+const OF_SCHEDULER: [&str; 3] = ["locks", "blocked", "scheduler"];
+
+pub fn add_sources(report: &mut Report, analysis: &AnalysisState) {
+    let kernel = analysis
+        .hosts
+        .iter()
+        .map(|it| it.header.kernel_source())
+        .max()
+        .unwrap_or_default();
+    let (of_threads, of_samples) = match kernel {
+        KernelSource::Probes => (Source::Probes, Source::Samples),
+        KernelSource::PerfEvents => (Source::PerfEvents, Source::Samples),
+        KernelSource::Totals => (Source::KernelTotals, Source::KernelTotals),
+    };
+    let of_calls = report.call_source().unwrap_or(of_threads);
+    for (name, entry) in &mut report.basis {
+        let Some(basis) = entry else { continue };
+        basis.source = match basis.method {
+            _ if OF_CALLS.contains(name) => of_calls,
+            _ if OF_SCHEDULER.contains(name) => of_threads,
+            Method::Sampled => of_samples,
+            _ if *name == "network" || *name == "counts" || *name == "allocations" => {
+                Source::Probes
+            }
+            _ => of_calls,
+        };
+        // Without probes, the causes of waits are only looked at now and then.
+        if basis.source == Source::Samples
+            || kernel != KernelSource::Probes && ["locks", "blocked"].contains(name)
+            || basis.source == Source::KernelTotals
+        {
+            *basis = Basis {
+                source: basis.source,
+                ..if basis.method == Method::Sampled {
+                    *basis
+                } else {
+                    SAMPLED
+                }
+            };
+        }
+        let needs_samples = PROFILE.contains(name) || ["locks", "blocked"].contains(name);
+        if kernel == KernelSource::Totals && needs_samples
+            || kernel != KernelSource::Probes && *name == "network"
+        {
+            *entry = None;
+        }
+    }
+}
 
 pub fn basis(
     analysis: &AnalysisState,
@@ -38,11 +104,8 @@ pub fn basis(
         .iter()
         .flat_map(|rank| rank.calls.values())
         .all(|call| call.exact)
-        && totals.iter().all(|rank| rank.process.lost_events == 0);
-    let exact = Basis {
-        method: Method::Exact,
-        coverage: 1.0,
-    };
+        && totals.iter().all(|rank| !rank.process.has_lost_calls());
+    let exact = Basis::new(Method::Exact, 1.0);
     // Only a call that was under way at the attach is estimated while all the calls are exact.
     let has_teams = totals
         .iter()
@@ -56,12 +119,17 @@ pub fn basis(
     } else {
         SAMPLED
     };
-    let windows = |coverage| Basis {
-        method: Method::Windows,
-        coverage,
-    };
-    let calls = if all_exact {
+    let windows = |coverage| Basis::new(Method::Windows, coverage);
+    let is_counted =
+        |rank: &RankTotals| rank.process.is_recorded() && !rank.process.has_lost_calls();
+    let calls = if all_exact
+        && !totals
+            .iter()
+            .any(|it| it.process.record.call_source() == CallSource::Samples)
+    {
         exact
+    } else if totals.iter().all(is_counted) {
+        SAMPLED
     } else {
         windows(probed_share(|change| !change.shed_calls.is_empty()))
     };
@@ -90,15 +158,7 @@ pub fn basis(
         ("call_sites", calls),
         ("counts", counts),
     ];
-    let profile = [
-        "call_tree",
-        "functions",
-        "loops",
-        "lines",
-        "openmp",
-        "file_io",
-    ]
-    .map(|name| (name, SAMPLED));
+    let profile = PROFILE.map(|name| (name, SAMPLED));
     sections
         .into_iter()
         .chain(profile)
@@ -107,16 +167,16 @@ pub fn basis(
 }
 
 pub fn of_memory(section: Option<&MemorySection>) -> [(&'static str, Option<Basis>); 2] {
-    let allocations = section
-        .filter(|it| !it.report.is_imported())
-        .map(|it| Basis {
-            method: if it.missed_allocations {
+    let allocations = section.filter(|it| !it.report.is_imported()).map(|it| {
+        Basis::new(
+            if it.missed_allocations {
                 Method::Windows
             } else {
                 Method::Exact
             },
-            coverage: it.allocations_probed,
-        });
+            it.allocations_probed,
+        )
+    });
     [
         ("memory", section.map(|_| SAMPLED)),
         ("allocations", allocations),

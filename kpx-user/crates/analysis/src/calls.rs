@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use crate::catalog::Catalog;
 use crate::estimate::{CallEstimate, Estimate};
 use crate::extrapolation::Extrapolated;
+use crate::probe_coverage::ever_shed;
 use crate::ranks::RankTotals;
 use crate::report::{Bucket, CallSite, CallTotals, Rank};
 use crate::site_key::SiteKey;
@@ -14,12 +15,29 @@ use crate::small_map::SmallMap;
 use crate::stats::ratio;
 use crate::thread_totals::SampledCallTime;
 use crate::time::seconds;
+use crate::window::Window;
 
 /// If the samples find this many times more time in a call than its estimated count would take, the
 /// windows have missed what it mostly does.
 const MOST_UNEXPLAINED: f64 = 4.0;
 /// A probe cannot tell a call's time more finely.
 const FINEST_TIME_S: f64 = 1e-6;
+
+/// The calls that, for part of the window, had no probes, and that the recorder only counted.
+#[derive(Default)]
+pub(crate) struct ShedCalls {
+    pub unprobed: BTreeSet<u32>,
+    pub untimed: BTreeSet<u32>,
+}
+
+impl ShedCalls {
+    pub fn of(coverage: &[kpx_records::Coverage], window: Window) -> Self {
+        Self {
+            unprobed: ever_shed(coverage, window, |it| &it.shed_calls),
+            untimed: ever_shed(coverage, window, |it| &it.untimed_calls),
+        }
+    }
+}
 
 /// One rank's calls, by call and location.
 pub(crate) struct RankCalls<'a> {
@@ -31,8 +49,11 @@ pub(crate) struct RankCalls<'a> {
 }
 
 impl<'a> RankCalls<'a> {
-    /// `shed` holds the calls that were without probes for part of the window.
-    pub(crate) fn new(rank: &'a RankTotals, shed: &BTreeSet<u32>, catalog: &Catalog) -> Self {
+    pub(crate) fn new(rank: &'a RankTotals, shed: &ShedCalls, catalog: &Catalog) -> Self {
+        let (is_recorded, shed) = match rank.process.is_recorded() {
+            true => (true, &shed.untimed),
+            false => (false, &shed.unprobed),
+        };
         let unfinished: BTreeSet<u32> = rank
             .process
             .sites
@@ -40,7 +61,7 @@ impl<'a> RankCalls<'a> {
             .filter(|(_, site)| site.unfinished > 0)
             .map(|(&(call, _), _)| call)
             .collect();
-        let has_losses = rank.process.lost_events > 0;
+        let has_losses = rank.process.has_lost_calls();
         if shed.is_empty() && unfinished.is_empty() && !has_losses {
             return Self {
                 rank: rank.number,
@@ -50,9 +71,13 @@ impl<'a> RankCalls<'a> {
         }
         let mut sites = rank.process.sites.clone();
         let unnamed = catalog.call_names.len() as u32;
-        let is_uncounted =
-            |call: u32| has_losses || shed.contains(&call) || call == unnamed && !shed.is_empty();
-        let is_estimated = |call: u32| is_uncounted(call) || unfinished.contains(&call);
+        let is_uncounted = |call: u32| {
+            has_losses
+                || shed.contains(&call) && !is_recorded
+                || call == unnamed && !shed.is_empty()
+        };
+        let is_estimated =
+            |call: u32| is_uncounted(call) || shed.contains(&call) || unfinished.contains(&call);
         let samples: Vec<_> = rank
             .threads
             .values()

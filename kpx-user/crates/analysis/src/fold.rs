@@ -12,8 +12,8 @@ use std::ops::Range;
 
 use kpx_records::merge::{self, HostClock, MergedItem};
 use kpx_records::{
-    Connection, Content, Counter, Coverage, CpuTimes, Header, Interval, Progress, Usage, mark,
-    prefetch,
+    CallSource, Connection, Content, Counter, Coverage, CpuTimes, Header, Interval, Progress,
+    Usage, mark, prefetch,
 };
 
 use crate::catalog::Catalog;
@@ -66,6 +66,10 @@ pub struct ProcessTotals {
     pub extrapolation: Option<Box<Extrapolation<u32>>>,
     pub hits: BTreeMap<u32, u64>,
     pub lost_events: u64,
+    /// These three are the recorder's. The traffic is by world rank.
+    pub traffic: BTreeMap<Option<u32>, kpx_records::Traffic>,
+    pub unknown_starts: u64,
+    lost_counts: bool,
     /// By region.
     pub forks: BTreeMap<u32, u64>,
     pub cpu_samples: BTreeMap<u32, u64>,
@@ -81,6 +85,19 @@ pub struct ProcessTotals {
 }
 
 impl ProcessTotals {
+    pub fn is_recorded(&self) -> bool {
+        self.record.call_source() == CallSource::Recorder
+    }
+
+    /// Whether calls may be missing from its counts, apart from those that were shed.
+    pub fn has_lost_calls(&self) -> bool {
+        if self.is_recorded() {
+            self.lost_counts
+        } else {
+            self.lost_events > 0
+        }
+    }
+
     /// A record has running totals, so a dropped connection that is still in use comes back whole.
     fn add_connection(&mut self, connection: Connection) {
         self.connections
@@ -162,6 +179,21 @@ impl ProcessTotals {
             .iter()
             .for_each(|it| add(&mut self.cpu_samples, it.cpu, it.count.into()));
         self.lost_events = self.lost_events.saturating_add(interval.lost_events);
+        self.lost_counts |= interval.lost_counts;
+        self.unknown_starts = self.unknown_starts.saturating_add(interval.unknown_starts);
+        for more in &interval.traffic {
+            let add = |it: &mut kpx_records::Traffic| {
+                it.messages = it.messages.saturating_add(more.messages);
+                it.bytes = it
+                    .bytes
+                    .zip(more.bytes)
+                    .map(|(own, more)| own.saturating_add(more));
+            };
+            self.traffic
+                .entry(more.world_rank)
+                .and_modify(add)
+                .or_insert(*more);
+        }
     }
 }
 
@@ -305,7 +337,12 @@ impl AnalysisState {
             process.segments.clear();
             (process.sites.values_mut()).for_each(|it| *it = SiteTotals::default());
             process.forks.values_mut().for_each(|it| *it = 0);
-            (process.lost_events, process.extrapolation) = (0, None);
+            (
+                process.lost_events,
+                process.extrapolation,
+                process.lost_counts,
+            ) = (0, None, false);
+            process.traffic.clear();
         }
         for host in &mut self.hosts {
             host.forgotten = host.progress;

@@ -4,11 +4,11 @@ use kpx_records::Content;
 use serde::Serialize;
 
 use crate::basis::basis;
-use crate::calls::{RankCalls, by_name};
+use crate::calls::{RankCalls, ShedCalls, by_name};
 use crate::efficiency;
 use crate::fold::AnalysisState;
 use crate::overhead::overhead;
-use crate::probe_coverage;
+
 use crate::profile::{Function, profile};
 use crate::rank_row::rank_row;
 use crate::ranks::{RankSamples, RankTotals, ranks};
@@ -86,7 +86,7 @@ impl LiveAnalysis {
     fn snapshot(&self) -> Snapshot {
         let analysis = &self.analysis;
         let (totals, window) = ranks(analysis);
-        let shed = probe_coverage::ever_shed(&analysis.coverage, window, |it| &it.shed_calls);
+        let shed = ShedCalls::of(&analysis.coverage, window);
         let names = totals.iter().map(|it| &*it.process.record.name).collect();
         let rank = |it| {
             let mut rank = rank_row(

@@ -84,7 +84,9 @@ pub fn host_overhead<'a>(
         paid(TimeCategory::Scheduler),
     );
     let collector = window.share(threads().fold(
-        seconds(host.progress.blind_collector_ns - host.forgotten.blind_collector_ns),
+        seconds(
+            (host.progress.blind_collector_ns).saturating_sub(host.forgotten.blind_collector_ns),
+        ),
         |total, thread| {
             total + thread.category(TimeCategory::Collector) + thread.category(TimeCategory::Held)
         },

@@ -26,10 +26,12 @@ pub fn absorb(change: &mut Coverage, later: Coverage) {
         shed_forks,
         lacks_network,
         shed_allocations,
+        untimed_calls,
     } = later;
     for (ids, more) in [
         (&mut change.shed_calls, shed_calls),
         (&mut change.shed_counters, shed_counters),
+        (&mut change.untimed_calls, untimed_calls),
     ] {
         ids.extend(more);
         ids.sort();

@@ -2,12 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use kpx_records::{Coverage, ReturnProbes};
+use kpx_records::{CallSource, Coverage, ReturnProbes};
 
 use crate::calls::{RankCalls, call_sites};
 use crate::catalog::Catalog;
 use crate::ranks::RankTotals;
-use crate::report::{Rank, RankEnd, RankThread};
+use crate::report::{Rank, RankEnd, RankThread, Source};
 use crate::scheduler;
 use crate::stats::mean;
 use crate::time::Times;
@@ -47,6 +47,11 @@ pub fn rank_row(
         pid: record.pid,
         name: record.name.clone(),
         mpi: record.mpi.clone(),
+        call_source: record.mpi.as_ref().map(|_| match record.call_source() {
+            CallSource::Probes => Source::Probes,
+            CallSource::Recorder => Source::Recorder,
+            CallSource::Samples => Source::Samples,
+        }),
         return_probes: match record.return_probes() {
             ReturnProbes::Unspecified => None,
             ReturnProbes::All => Some("all"),

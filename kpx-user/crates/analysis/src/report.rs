@@ -95,6 +95,11 @@ impl Report {
         (self.job.ranks).map_or(0, |all| (all as usize).saturating_sub(self.ranks.len()))
     }
 
+    /// The weakest of the ranks'.
+    pub fn call_source(&self) -> Option<Source> {
+        self.ranks.iter().filter_map(|it| it.call_source).max()
+    }
+
     /// Such a report has memory samples and nothing else.
     pub fn is_imported(&self) -> bool {
         self.memory.as_ref().is_some_and(|it| it.is_imported())
@@ -113,6 +118,30 @@ pub enum Method {
 pub struct Basis {
     pub method: Method,
     pub coverage: f64,
+    pub source: Source,
+}
+
+/// The instrument behind a figure. Of several, the weakest counts, and that comes last here.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Source {
+    Recorder,
+    Probes,
+    PerfEvents,
+    Samples,
+    /// What the kernel counts for each thread anyway.
+    KernelTotals,
+}
+
+impl Basis {
+    /// The report's builder names the source, once all the sections are there.
+    pub const fn new(method: Method, coverage: f64) -> Self {
+        Self {
+            method,
+            coverage,
+            source: Source::Probes,
+        }
+    }
 }
 
 /// Each is a constant in its file under `findings/kinds`. JSON has only the key.
@@ -161,6 +190,8 @@ pub struct Rank {
     pub pid: u32,
     pub name: String,
     pub mpi: Option<String>,
+    /// `None` without MPI.
+    pub call_source: Option<Source>,
     pub return_probes: Option<&'static str>,
     /// Why return probes were withheld.
     pub return_probes_withheld: Option<String>,

@@ -5,7 +5,7 @@ mod tests;
 
 use kpx_records::parallel;
 
-use crate::calls::{RankCalls, call_sites};
+use crate::calls::{RankCalls, ShedCalls, call_sites};
 use crate::efficiency::{self, split_hybrid};
 use crate::findings::{self, FindingInputs};
 use crate::fold::{AnalysisState, HostTotals};
@@ -14,7 +14,7 @@ use crate::overhead::overhead;
 use crate::profile::{CounterTotal, call_tree, profile};
 use crate::rank_row::rank_row;
 use crate::ranks::{RankSamples, RankTotals, left_out_warning, ranks};
-use crate::report::{Finding, Rank, Report, SCHEMA, SampleCounts, ShedCall, Times};
+use crate::report::{Finding, Rank, Report, SCHEMA, SampleCounts, ShedCall, Source, Times};
 use crate::stages::Stages;
 use crate::time::seconds;
 use crate::unnamed_code;
@@ -31,8 +31,7 @@ const ALL_BUT_GAPS: f64 = 1.0 - 1e-6;
 pub fn build_report(analysis: &AnalysisState) -> Report {
     let (totals, window) = ranks(analysis);
     let (catalog, coverage) = (&analysis.catalog, &analysis.coverage[..]);
-    let shed_calls =
-        probe_coverage::ever_shed(&analysis.coverage, window, |change| &change.shed_calls);
+    let shed_calls = ShedCalls::of(coverage, window);
     let calls: Vec<RankCalls> = totals
         .iter()
         .map(|rank| RankCalls::new(rank, &shed_calls, catalog))
@@ -82,7 +81,7 @@ pub fn build_report(analysis: &AnalysisState) -> Report {
         span: analysis.selection.span(),
         gaps: analysis.selection.gaps.summary(),
         pauses: analysis.selection.pauses(),
-        warnings: warnings::of_recording(analysis, &overhead),
+        warnings: warnings::of_recording(analysis, &overhead, &totals),
         hosts: hosts::host_rows(
             analysis,
             &totals,
@@ -101,7 +100,7 @@ pub fn build_report(analysis: &AnalysisState) -> Report {
         locks,
         blocked: locks::blocked(&totals, catalog),
         network,
-        shed: shed(analysis, shed_calls, &ranks, window),
+        shed: shed(analysis, shed_calls.unprobed, &ranks, window),
         samples: sample_counts(analysis, &totals),
         unnamed_code: unnamed_code::objects(catalog, &samples),
         call_tree,
@@ -119,6 +118,7 @@ pub fn build_report(analysis: &AnalysisState) -> Report {
     if findings.is_sampled {
         report.basis.insert("findings", Some(basis::SAMPLED));
     }
+    basis::add_sources(&mut report, analysis);
     report.warnings.extend(warnings::of_ranks(&report, &totals));
     report.warnings.extend(left_out_warning(analysis, &totals));
     report.warnings.extend(findings.warnings);
@@ -235,7 +235,11 @@ fn shed(
         .into_iter()
         .map(|call| shed_call(analysis, call, window));
     calls
-        .filter(|it| ranks.iter().any(|rank| rank.calls.get(&it.call).is_some()))
+        .filter(|it| {
+            ranks.iter().any(|rank| {
+                rank.call_source != Some(Source::Samples) && rank.calls.get(&it.call).is_some()
+            })
+        })
         .filter(|it| analysis.selection.gaps.summary().is_none() || it.share < ALL_BUT_GAPS)
         .collect()
 }

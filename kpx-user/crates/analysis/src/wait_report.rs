@@ -126,7 +126,7 @@ pub fn add_to(
     let queued_s = mean((totals.iter()).map(|it| it.main_thread().off_cpu.runqueue_s()));
     report.waits = WaitReport {
         without_cpu: Some(window.share(queued_s).min(1.0)).filter(|&it| it >= LEAST_WITHOUT_CPU),
-        traffic: traffic::rows(&inputs, analysis),
+        traffic: traffic::rows(&inputs, analysis, totals),
         wait_states: is_known.then(|| causes::wait_states(&splits)),
         wait_sites: sites::merged(&splits, |splits| causes.of_site(splits)),
         root_causes: is_known.then(|| causes.into_root_causes()),
@@ -142,7 +142,12 @@ pub fn add_to(
     };
     let losses = losses(waits, &ranks, &splits, window, is_replayed);
     add_efficiencies(report, &ranks, &losses);
-    add_basis(report, [messages, everything], unknown.min(1.0));
+    let traffic_seen = if traffic::is_counted(totals) {
+        1.0
+    } else {
+        messages
+    };
+    add_basis(report, [traffic_seen, everything], unknown.min(1.0));
     if shed_polls().next().is_some() {
         let calls = report.basis.get("calls").copied().flatten();
         report
@@ -277,7 +282,7 @@ fn matching_remedy(report: &Report, is_shed: bool) -> &'static str {
     if report.untraced_ranks() > 0 {
         "; trace all ranks"
     } else if is_shed && !report.shed.is_empty() {
-        "; --exact probes every call"
+        "; --exact keeps every call"
     } else if !report.whole_run && report.span.is_none() && report.pauses.is_none() {
         "; trace for longer, or from the job's start"
     } else {
@@ -350,13 +355,15 @@ fn add_efficiencies(report: &mut Report, ranks: &[Rank], losses: &MpiLosses) {
 
 /// Takes the shares of the window in which messages, and everything, were seen.
 fn add_basis(report: &mut Report, [messages, everything]: [f64; 2], unknown: f64) {
-    let basis = |seen: f64, otherwise: Method| Basis {
-        method: if seen < 1.0 {
-            Method::Windows
-        } else {
-            otherwise
-        },
-        coverage: seen,
+    let basis = |seen: f64, otherwise: Method| {
+        Basis::new(
+            if seen < 1.0 {
+                Method::Windows
+            } else {
+                otherwise
+            },
+            seen,
+        )
     };
     let explained = |otherwise| Basis {
         coverage: everything * (1.0 - unknown),

@@ -132,9 +132,14 @@ impl WaitAnalyzer {
                 }
             }
             Content::Interval(interval) => {
-                if interval.lost_events > 0 {
+                let dropped = interval.dropped_calls.map(|it| (it.from_ns, it.to_ns));
+                let has_losses = interval.lost_events > 0 || interval.lost_counts;
+                if let Some((from_ns, to_ns)) = has_losses
+                    .then_some((interval.from_ns, interval.to_ns))
+                    .or(dropped)
+                {
                     self.catch_up(observer);
-                    self.coverage.lose(interval.from_ns, interval.to_ns);
+                    self.coverage.lose(from_ns, to_ns);
                 }
                 let process = self.processes.with_id(interval.process);
                 process.alive_until_ns = interval.to_ns;

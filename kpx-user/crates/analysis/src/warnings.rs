@@ -3,17 +3,22 @@
 use std::collections::BTreeSet;
 
 use kpx_records::mark::Kind;
-use kpx_records::{Launcher, wording};
+use kpx_records::{CallSource, KernelSource, Launcher, wording};
 
 use crate::fold::AnalysisState;
 use crate::hosts;
 use crate::overhead::Overhead;
 use crate::ranks::RankTotals;
-use crate::report::Report;
+use crate::report::{Report, Source};
 use crate::time::seconds;
 
-pub fn of_recording(analysis: &AnalysisState, overhead: &Overhead) -> Vec<String> {
+pub fn of_recording(
+    analysis: &AnalysisState,
+    overhead: &Overhead,
+    ranks: &[RankTotals],
+) -> Vec<String> {
     let mut warnings = hosts::host_warnings(analysis);
+    warnings.extend(lack_of_rights(analysis, ranks));
     warnings.extend(analysis.warnings.iter().cloned());
     if overhead.lost_events > 0 {
         let lost = wording::count(overhead.lost_events);
@@ -22,7 +27,13 @@ pub fn of_recording(analysis: &AnalysisState, overhead: &Overhead) -> Vec<String
         } else {
             ""
         };
-        warnings.push(format!("{lost} events were lost, so the counts of the ranks that they belong to are lower bounds; {remedy}leave a core free"));
+        let effect = match ranks.iter().all(|it| it.process.is_recorded()) {
+            true => "waits are known only for a part of the run, though counts and bytes are whole",
+            false => "the counts of the ranks that they belong to are lower bounds",
+        };
+        warnings.push(format!(
+            "{lost} events were lost, so {effect}; {remedy}leave a core free"
+        ));
     }
     if analysis.progress.call_gap.is_some() {
         let dropped = &analysis.waits.coverage.dropped;
@@ -40,6 +51,26 @@ pub fn of_recording(analysis: &AnalysisState, overhead: &Overhead) -> Vec<String
         warnings.push("a process made too many TCP connections to list, so only its busiest are counted, and its bytes of file I/O are unknown".to_owned());
     }
     warnings
+}
+
+/// What a tracer without root could not see, and how to get it.
+fn lack_of_rights(analysis: &AnalysisState, ranks: &[RankTotals]) -> Option<String> {
+    let kernel = analysis
+        .hosts
+        .iter()
+        .map(|it| it.header.kernel_source())
+        .max()?;
+    let lacks_calls = ranks
+        .iter()
+        .any(|it| it.process.record.call_source() == CallSource::Samples);
+    let recorder = "start the job under `eval \"$(kpx-trace env)\"`";
+    Some(match (kernel, lacks_calls) {
+  (KernelSource::Probes, _) => return None,
+  (KernelSource::PerfEvents, false) => "without root, kpx did not see TCP, system calls, or who preempted or woke a thread; sudo adds those".to_owned(),
+  (KernelSource::PerfEvents, true) => format!("without root or the recorder, MPI was only sampled: there are no counts, bytes or single calls; {recorder}, or use sudo"),
+  (KernelSource::Totals, false) => "perf events are forbidden here, so there is no profile, and only MPI calls and time on a CPU are known; have kernel.perf_event_paranoid set to 2, or use sudo".to_owned(),
+  (KernelSource::Totals, true) => format!("perf events are forbidden here and the job has no recorder, so only time on a CPU is known, and MPI counts as computing; {recorder}, or use sudo"),
+ })
 }
 
 /// `totals` are in the order of the report's ranks.
@@ -81,7 +112,8 @@ fn forked_workers(report: &Report, ranks: &[RankTotals]) -> Option<String> {
 
 fn no_calls(report: &Report, ranks: &[RankTotals]) -> Option<String> {
     let is_seen = |rank: &crate::report::Rank| rank.calls.values().any(|it| it.count > 0);
-    (!report.ranks.iter().any(is_seen)).then_some(())?;
+    (!report.ranks.iter().any(is_seen) && report.call_source() != Some(Source::Samples))
+        .then_some(())?;
     let Some(library) = report.ranks.iter().find_map(|it| it.mpi.as_deref()) else {
         let launch = ranks.iter().find_map(|it| it.process.record.launch)?;
         return matches!(launch.launcher(), Launcher::OpenMpi | Launcher::Hydra).then(|| {

@@ -139,6 +139,16 @@ pub(crate) fn locate_in(root: impl AsFd, path: &str) -> Option<File> {
     openat2(root, path, how).ok().map(File::from)
 }
 
+/// Without a capability, a mapping's link tells its file's name but does not lead there. A file that has been
+/// replaced has " (deleted)" after that, so no other is taken for it.
+fn locate_by_name(pid: i32, path: &str) -> Option<File> {
+    let executable = format!("/proc/{pid}/exe");
+    match std::fs::read_link(&executable).is_ok_and(|it| it == Path::new(path)) {
+        true => locate(executable),
+        false => locate(format!("/proc/{pid}/root{path}")),
+    }
+}
+
 /// The regular file at a path that the user chose.
 pub(crate) fn open_path(path: &Path) -> Option<File> {
     open_regular(&locate(path)?).ok()
@@ -255,7 +265,8 @@ impl ObjectRegistry {
             )
         };
         let path = || path.map(str::to_owned).or_else(read_path);
-        let object = self.open(&locate(&link)?, path, pid)?;
+        let located = locate(&link).or_else(|| locate_by_name(pid, &read_path()?))?;
+        let object = self.open(&located, path, pid)?;
         let file = object.file_id()?;
         self.files.get_mut(&file)?.mappings.add(link, file);
         Some(object)

@@ -12,7 +12,7 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixDatagram;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64};
@@ -68,7 +68,7 @@ pub struct Lease {
     pub requests: (UnixDatagram, UnixDatagram),
     pub null: File,
     pub watchdog: OnceLock<Companion>,
-    terms: Mutex<Option<(Duration, RingBuf<MapData>)>>,
+    terms: Mutex<Option<(Duration, Option<RingBuf<MapData>>)>>,
 }
 
 fn phase_of(state: u64) -> Phase {
@@ -139,7 +139,7 @@ impl Lease {
     fn renew(&self, is_changing_probes: bool) {
         let mut terms = self.terms.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some((term, wakes)) = &mut *terms {
-            while wakes.next().is_some() {}
+            while wakes.as_mut().is_some_and(|it| it.next().is_some()) {}
             let expiration = Expiration::OneShot((*term).into());
             self.timer.set(expiration, TimerSetTimeFlags::empty()).ok();
             (self.shared.is_changing_probes).store(is_changing_probes, SeqCst);
@@ -167,22 +167,32 @@ fn shared() -> Option<&'static Shared> {
     LEASE.get().map(|it| it.shared)
 }
 
+pub fn term(has_budget: bool) -> Duration {
+    if has_budget {
+        TERM
+    } else {
+        TERM_WITHOUT_BUDGET
+    }
+}
+
 /// From here on the tracer has to `renew`.
 pub fn begin(
-    wakes: RingBuf<MapData>,
+    wakes: Option<RingBuf<MapData>>,
     lasting: impl Iterator<Item = RawFd>,
     is_classic: bool,
     has_budget: bool,
 ) {
     let Some(lease) = LEASE.get() else { return };
-    let (shared, ring) = (lease.shared, wakes.as_raw_fd());
+    // Without probes, only the term tells that the tracer is overdue.
+    let (shared, ring) = (
+        lease.shared,
+        wakes
+            .as_ref()
+            .map_or(lease.timer.as_fd().as_raw_fd(), AsRawFd::as_raw_fd),
+    );
     (shared.lasting.iter().zip(lasting)).for_each(|(slot, link)| slot.store(link, SeqCst));
     shared.is_classic.store(is_classic, SeqCst);
-    let term = if has_budget {
-        TERM
-    } else {
-        TERM_WITHOUT_BUDGET
-    };
+    let term = term(has_budget);
     *lease.terms.lock().unwrap_or_else(PoisonError::into_inner) = Some((term, wakes));
     lease.renew(true);
     shared.wakes.store(ring, SeqCst);

@@ -8,4 +8,6 @@ pub mod job;
 mod lease;
 mod perf;
 pub mod probes;
+pub mod recorder;
 pub mod runtimes;
+mod unprivileged;

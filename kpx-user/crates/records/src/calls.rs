@@ -1,75 +1,17 @@
 //! How an MPI call is described, and what follows from a description. `table` lists the calls.
 
+mod recorded;
 mod table;
+
+use kpx_common::calls::ARGUMENT_KINDS;
+pub use kpx_common::calls::{Argument, Pattern};
+
+pub use self::recorded::recorders_table;
 
 use std::sync::LazyLock;
 
 use kpx_common::capture::{ABSENT, Capture, MAX_FUNCTIONS, Side, span};
 use rustc_hash::FxHashMap;
-
-/// The meaning of one argument.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Argument {
-    /// Of no interest.
-    X,
-    SendBuffer,
-    SendCount,
-    SendCounts,
-    SendType,
-    SendTypes,
-    RecvBuffer,
-    RecvCount,
-    RecvCounts,
-    RecvType,
-    RecvTypes,
-    /// A count or datatype that serves both directions.
-    Count,
-    Type,
-    Partitions,
-    Dest,
-    SendTag,
-    Source,
-    RecvTag,
-    Root,
-    Comm,
-    Status,
-    Flag,
-    /// Of `MPI_Pcontrol`.
-    Level,
-    /// Points to a request, message or communicator that the call uses up.
-    HandleIn,
-    /// Points to where the call puts a request, message or communicator.
-    HandleOut,
-    /// The same for the request of a call that makes a communicator too.
-    RequestOut,
-    /// Of a one-sided call that may only fetch.
-    Op,
-    /// The length of `Requests`.
-    Length,
-    Requests,
-    Statuses,
-    /// The one request that completed or, with `Indices`, how many did.
-    Index,
-    Indices,
-}
-
-const ARGUMENT_KINDS: usize = Argument::Indices as usize + 1;
-
-/// Who sends how much to whom in a collective.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Pattern {
-    Barrier,
-    Broadcast,
-    Reduce,
-    AllReduce,
-    ReduceScatter,
-    Gather,
-    Scatter,
-    AllGather,
-    AllToAll,
-    NeighbourGather,
-    NeighbourToAll,
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Operation {
@@ -162,6 +104,27 @@ impl Call {
     #[inline]
     pub fn has(&self, argument: Argument) -> bool {
         self.position(argument).is_some()
+    }
+
+    /// Whether it takes in a message or a file's data, which alone can be less than the buffer holds.
+    #[inline]
+    pub fn receives(&self) -> bool {
+        matches!(self.operation, Operation::Message | Operation::File)
+            && self.has(Argument::RecvType)
+    }
+
+    /// Whether the size of what it moves is known when it begins.
+    #[inline]
+    pub fn sends(&self) -> bool {
+        match self.operation {
+            Operation::Collective(pattern) => pattern != Pattern::Barrier,
+            _ => self.has(Argument::SendType) || !self.receives() && self.has(Argument::RecvType),
+        }
+    }
+
+    /// Whether rank 0 obtains nothing from this reduction.
+    pub fn leaves_out_first(&self) -> bool {
+        self.operation == Operation::Collective(Pattern::AllReduce) && self.name.contains("xscan")
     }
 
     /// Whether later calls cannot be understood without it.
@@ -429,6 +392,12 @@ mod tests {
             };
             assert!(
                 call.arguments.len() <= parameters.len().min(MAX_ARGUMENTS),
+                "{}",
+                call.name
+            );
+            // The recorder passes on as many as are listed, and all that are in registers.
+            assert!(
+                parameters.len() <= call.arguments.len().max(recorded::IN_REGISTERS),
                 "{}",
                 call.name
             );

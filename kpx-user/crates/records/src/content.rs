@@ -25,7 +25,8 @@ impl Content {
                 Self::Calls(it) => CALL_BYTES * it.call.len(),
                 Self::MemorySamples(it) => MEMORY_SAMPLE_BYTES * it.gap_ns.len(),
                 Self::Interval(it) => {
-                    ENTRY_BYTES * it.sites.len() + it.threads.iter().map(of_thread).sum::<usize>()
+                    ENTRY_BYTES * (it.sites.len() + it.traffic.len())
+                        + it.threads.iter().map(of_thread).sum::<usize>()
                 }
                 _ => 0,
             }
@@ -68,7 +69,7 @@ impl Content {
 
 impl CallGap {
     /// The least span that holds both.
-    pub(crate) fn hull(self, other: Option<Self>) -> Self {
+    pub fn hull(self, other: Option<Self>) -> Self {
         other.map_or(self, |other| Self {
             from_ns: self.from_ns.min(other.from_ns),
             to_ns: self.to_ns.max(other.to_ns),

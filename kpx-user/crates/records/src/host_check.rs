@@ -10,6 +10,18 @@ pub struct HostCheck {
     /// They end at the first lack that the rest depend on.
     pub checks: Vec<Check>,
     pub cost: Option<Cost>,
+    /// From the most rights to the fewest.
+    pub levels: Vec<Level>,
+}
+
+/// What a trace gives with certain rights.
+#[derive(Serialize)]
+pub struct Level {
+    pub name: &'static str,
+    /// Whether it is the one that this user gets here.
+    pub in_use: bool,
+    pub needs: &'static str,
+    pub gives: &'static str,
 }
 
 #[derive(Serialize)]

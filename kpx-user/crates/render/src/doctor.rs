@@ -28,8 +28,22 @@ pub fn document(host: &HostCheck) -> Document {
             seconds(cost.sample_s),
             count((cost.calls_per_s_in_budget / 100.0).round() as u64 * 100)
         ),
+        None if host.can_trace => "The checks of the probes need root.".to_owned(),
         None => "The remaining checks need what is missing.".to_owned(),
     };
+    blocks.push(Block::Gap);
+    for level in &host.levels {
+        let label = format!(
+            "{:9}{:14}",
+            if level.in_use { "in use" } else { "" },
+            level.name
+        );
+        blocks.push(Block::labelled(
+            Tone::Normal,
+            &label,
+            format!("With {}: {}.", level.needs, level.gives),
+        ));
+    }
     blocks.extend([Block::Gap, Block::paragraph(summary)]);
     blocks.into()
 }

@@ -2,7 +2,6 @@
 
 use kpx_common::events::SystemCall;
 use kpx_records::Cause;
-use procfs::process::{Syscall, Task};
 
 const SYS_FUTEX_WAIT: i64 = 455;
 const SYS_EPOLL_PWAIT2: i64 = 441;
@@ -96,28 +95,6 @@ fn by_file_type(mode: u32) -> Cause {
         libc::S_IFSOCK => Cause::Socket,
         _ => Cause::OtherIo,
     }
-}
-
-/// What a thread is blocked in, about which no event has come yet; `None` if it is runnable.
-pub fn current_call(task: &Task) -> Option<SystemCall> {
-    let (number, arguments) = match task.syscall() {
-        Ok(Syscall::Blocked {
-            syscall_number,
-            argument_registers: [first, second, third, ..],
-            ..
-        }) => (syscall_number as i32, [first, second, third]),
-        Ok(_) => return None,
-        // The line is shorter for a thread that is stopped outside any system call.
-        Err(_) => (-1, [u64::MAX; 3]),
-    };
-    let file = nix::sys::stat::stat(&*format!("/proc/{}/fd/{}", task.pid, arguments[0]));
-    let (mode, inode) = file.map_or((0, 0), |file| (file.st_mode, file.st_ino));
-    Some(SystemCall {
-        number,
-        mode,
-        inode,
-        arguments,
-    })
 }
 
 #[cfg(test)]

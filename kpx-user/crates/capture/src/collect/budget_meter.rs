@@ -1,7 +1,7 @@
 //! Adds up what tracing has cost the job, and asks the governor what to shed.
 
 use kpx_records::calls::ProbeId;
-use kpx_records::{Header, Progress};
+use kpx_records::{Header, KernelSource, Progress};
 use nix::time::ClockId;
 
 use super::event::clock_ns;
@@ -40,6 +40,8 @@ pub struct BudgetMeter {
     /// The symbolizer's CPU time when the governor last looked.
     symbolizer_ns: u64,
     unattributed: UnattributedCpu,
+    /// Perf events do not tell whom the collector displaces.
+    sees_tracer: bool,
     /// When the ranks were last told of their delay: the threads' own costs and what the collector
     /// took, both in this period, and its CPU time.
     told_ns: [u64; 3],
@@ -55,15 +57,17 @@ impl BudgetMeter {
             symbolizer_ns: 0,
             unattributed: UnattributedCpu::default(),
             told_ns: [0; 3],
+            sees_tracer: true,
         }
     }
 
     /// `reopens` is false where probes are too slow to remove for windows.
-    pub fn begin(&mut self, header: &Header, sample_ns: u64, reopens: bool) {
+    pub fn begin(&mut self, header: &Header, sample_ns: u64, reopens: bool, shedding: &Shedding) {
+        self.sees_tracer = header.kernel_source() == KernelSource::Probes;
         let sampling = sample_ns as f64 / header.sample_period_ns as f64;
         self.governor = self.budget.map(|budget| {
             let mut governor = Governor::new(budget, sampling, header.start_unix_ns);
-            governor.reopens = reopens;
+            (governor.reopens, governor.shedding) = (reopens, shedding.clone());
             governor
         });
     }
@@ -142,7 +146,10 @@ impl BudgetMeter {
     /// The report's window lies between `MPI_Init` and `MPI_Finalize`, and what comes before or after
     /// is no share of it.
     pub fn track_unattributed_cpu(&mut self, shedding: &Shedding, table: &ProcessTable) {
-        let counts = shedding.is_shed(ProbeId::SCHEDULER)
+        if table.is_starting_up() && !self.sees_tracer {
+            self.unattributed = UnattributedCpu::default();
+        }
+        let counts = (shedding.is_shed(ProbeId::SCHEDULER) || !self.sees_tracer)
             && !table.is_starting_up()
             && (!table.has_had_ranks || table.ranks().any(|it| !it.calls.is_finalizing));
         if counts != self.unattributed.since_ns.is_some() {

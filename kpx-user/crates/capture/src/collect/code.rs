@@ -7,6 +7,7 @@ use kpx_binary::perf_map::PerfMap;
 use kpx_binary::unwind::StackSnapshot;
 use kpx_common::events::Enter;
 use kpx_common::python::Position;
+use kpx_common::recorder::{IN_SCRIPT, Site};
 use kpx_records::Frame;
 use rustc_hash::FxHashMap;
 
@@ -105,16 +106,48 @@ impl ProcessCode {
         }
         match self.runtimes.mpi.role_at(&self.space, caller) {
             Role::Core | Role::Component => None,
-            Role::Program => {
-                let location = self.location(caller, SymbolDetail::Lines, out);
-                self.call_sites.insert(caller, location);
-                Some(location)
-            }
+            Role::Program => Some(self.new_call_site(caller, out)),
             Role::Binding => self.script_location(enter.python, out).or_else(|| {
                 let outside = self.caller_of_binding(enter, stack, walker);
                 Some(self.location(outside.unwrap_or(caller), SymbolDetail::Lines, out))
             }),
         }
+    }
+
+    /// The same for a call whose site the recorder has found.
+    #[inline]
+    pub fn recorded_site(
+        &mut self,
+        [address, instruction]: Site,
+        out: &mut RecordWriter,
+    ) -> Option<u32> {
+        if address & IN_SCRIPT != 0 {
+            let position = Position {
+                code: address & !IN_SCRIPT,
+                instruction,
+            };
+            return Some(
+                self.script_location(position, out)
+                    .unwrap_or_else(|| out.location(None, SymbolDetail::Lines)),
+            );
+        }
+        let caller = address.wrapping_sub(1);
+        self.call_sites.get(&caller).copied().or_else(|| {
+            let is_programs = !matches!(
+                self.runtimes.mpi.role_at(&self.space, caller),
+                Role::Core | Role::Component
+            );
+            is_programs.then(|| self.new_call_site(caller, out))
+        })
+    }
+
+    fn new_call_site(&mut self, caller: u64, out: &mut RecordWriter) -> u32 {
+        let location = self.location(caller, SymbolDetail::Lines, out);
+        // Code that is not known yet may be later.
+        if self.space.is_code(caller) {
+            self.call_sites.insert(caller, location);
+        }
+        location
     }
 
     fn caller_of_binding(

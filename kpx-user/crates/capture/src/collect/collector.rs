@@ -3,17 +3,21 @@
 
 mod gap;
 mod new_code;
+mod recorders;
 
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
 use kpx_records::calls::{CALLS, ProbeId};
-use kpx_records::{Content, Header, Progress, RecordSink};
+use kpx_records::{Content, Header, KernelSource, Progress, RecordSink};
 use nix::time::ClockId;
 
+use super::bells::Bells;
 use super::budget_meter::{BudgetMeter, tracer_cpu_ns};
 use super::event::{clock_ns, monotonic_ns};
 use super::event_pump::EventPump;
+use super::kernel_events::KernelEvents;
 use super::memory_sources::MemorySources;
 use super::probe_control::ProbeControl;
 use super::process_table::ProcessTable;
@@ -27,9 +31,8 @@ use crate::lease;
 use crate::probes::governor::{PERIOD_NS, Shedding};
 use crate::probes::loader::{Probes, online_cpus};
 use crate::probes::paces::paces;
-use crate::probes::rings::Rings;
-use crate::probes::usercopy_bug;
-use crate::probes::{calibration, timers};
+use crate::probes::timers;
+use crate::recorder::clock::TickClock;
 use crate::runtimes::mpi::UNNAMED_CALL;
 
 /// The turns of the event pump after which signals and ticks get theirs.
@@ -50,6 +53,10 @@ pub struct Collector {
     out: RecordWriter,
     header: Header,
     gaps: gap::GapTracker,
+    recorders: recorders::Recorders,
+    bells: Bells,
+    /// The time of the latest record of what is shed.
+    coverage_ns: u64,
     intervals: u64,
     has_warned_of_late_load: bool,
 }
@@ -57,23 +64,29 @@ pub struct Collector {
 /// A trace's start and end.
 impl Collector {
     pub fn new(request: &TraceSettings) -> Result<Self> {
-        if !request.allow_unsafe_kernel {
-            usercopy_bug::refuse(&request.without)?;
-        }
-        let budget = request.budget;
-        let (mut probes, mut rings) = Probes::load(budget, &request.without)?;
-        let costs = calibration::measure(&mut probes, &mut rings)?;
-        let (classic, host) = (probes.are_classic(), host::describe(&online_cpus()?));
+        let (budget, clock, bells) = (request.budget, TickClock::new(monotonic_ns), Bells::new()?);
+        let (mut kernel, source, mut probes, costs) = KernelEvents::open(request)?;
+        (kernel.unprivileged().iter().flat_map(|it| it.descriptors()))
+            .for_each(|it| bells.add(it, 0));
+        let (classic, host) = (
+            probes.as_ref().is_some_and(Probes::are_classic),
+            host::describe(&online_cpus()?),
+        );
+        let (recorders, mut table) = (
+            recorders::Recorders::new(request, &clock),
+            ProcessTable::new(costs, request.pcontrol),
+        );
         let out = RecordWriter::new()?;
         let memory = (request.memory).then(|| MemorySources::new(budget, &host.cpus, classic));
         let (memory, memory_context) = memory.transpose()?.unzip();
+        (table.memory, table.budget) = (memory_context, budget);
         let call_names = CALLS.iter().map(|call| call.name.clone());
         Ok(Self {
-            pump: EventPump::new(rings),
-            table: ProcessTable::new(costs, memory_context, request.pcontrol),
-            scanner: LibraryScanner::new(request, classic),
+            pump: EventPump::new(kernel, clock),
+            table,
+            scanner: LibraryScanner::new(request, classic, probes.is_none()),
             sizing: Sizing::new(budget, host.cpus.len(), &mut probes),
-            control: ProbeControl::new(probes, costs),
+            control: ProbeControl::new(probes, costs, budget, source),
             meter: BudgetMeter::new(budget, host.cpus.len()),
             memory,
             out,
@@ -84,10 +97,18 @@ impl Collector {
                 call_names: call_names.chain([UNNAMED_CALL.to_owned()]).collect(),
                 budget,
                 follows_pcontrol: request.pcontrol,
-                call_cost_ns: costs.call.total_ns(),
+                call_cost_ns: if source == KernelSource::Probes {
+                    costs.call.total_ns()
+                } else {
+                    recorders.costs.with_events as u64
+                },
+                kernel_source: source.into(),
                 ..Header::default()
             },
             gaps: Default::default(),
+            recorders,
+            bells,
+            coverage_ns: 0,
             intervals: 0,
             has_warned_of_late_load: false,
         })
@@ -98,10 +119,16 @@ impl Collector {
         if self.table.contains(pid) {
             return Ok(false);
         }
-        self.control.probes.watch(pid)?;
+        (self.control.probes.iter_mut()).try_for_each(|it| it.watch(pid))?;
         if !discovery::is_alive(pid) {
-            self.control.probes.forget(pid);
+            self.control.probes.iter_mut().for_each(|it| it.forget(pid));
             return Ok(false);
+        }
+        if let Some(events) = self.pump.kernel.unprivileged() {
+            events.watch(pid)?;
+            if requested {
+                self.recorders.wake_at_end(pid, &self.bells);
+            }
         }
         let process = self.table.add(pid, parent, 0, &self.control.shedding);
         process.record.requested = requested;
@@ -112,7 +139,7 @@ impl Collector {
     pub fn await_launch(&mut self, pid: u32) -> Result<()> {
         self.watch(pid, None, true)?;
         for process in self.table.iter_mut() {
-            process.hold.is_followed = true;
+            process.hold.is_followed = self.control.probes.is_some();
             self.scanner.expect_loader(process);
         }
         self.header.launched = true;
@@ -124,13 +151,15 @@ impl Collector {
         let is_attach = !self.header.launched;
         let busy = (self.table.iter_mut()).map(|it| it.adopt_threads(0, &mut self.out));
         let busy_threads = is_attach.then_some(busy.collect());
-        let (probes, rings) = (&mut self.control.probes, &mut self.pump.rings);
+        let (probes, rings) = (&mut self.control.probes, self.pump.kernel.rings());
         let period_ns = (self.sizing).plan(busy_threads, &mut self.table, probes, rings)?;
         self.header.sample_period_ns = period_ns;
-        self.header.longest_sample_gap_ns = timers::longest_gap_ns(period_ns);
-        (self.table.sample_period_ns, self.table.budget) = (period_ns, self.header.budget);
-        // Only now, or a thread that /proc has listed could end without an event.
-        probes.set_paces(&paces(self.header.budget, cpu_ids(&self.header).count()))?;
+        self.table.sample_period_ns = period_ns;
+        if let Some(probes) = probes {
+            self.header.longest_sample_gap_ns = timers::longest_gap_ns(period_ns);
+            // Only now, or a thread that /proc has listed could end without an event.
+            probes.set_paces(&paces(self.header.budget, cpu_ids(&self.header).count()))?;
+        }
         self.review_code();
         match self.scanner.counters.complaints().into_iter().next() {
             Some(complaint) if is_attach => bail!(complaint),
@@ -140,8 +169,16 @@ impl Collector {
 
     /// Places the probes, and starts the clock.
     pub fn begin(&mut self, sink: Box<dyn RecordSink>) -> Result<()> {
-        (self.control.probes).begin_lease(self.header.budget.is_some())?;
-        (self.control.probes).start_sampling(self.header.sample_period_ns)?;
+        let (has_budget, period_ns) = (self.header.budget.is_some(), self.header.sample_period_ns);
+        match &mut self.control.probes {
+            Some(probes) => {
+                probes.begin_lease(has_budget)?;
+                probes.start_sampling(period_ns)?;
+            }
+            None => lease::begin(None, std::iter::empty(), false, has_budget),
+        }
+        (self.pump.kernel.unprivileged().into_iter())
+            .try_for_each(|it| it.start_sampling(period_ns))?;
         if let Some(memory) = &mut self.memory {
             let cpus: Vec<u32> = cpu_ids(&self.header).collect();
             memory.begin(&cpus, &mut self.table, &mut self.out);
@@ -154,8 +191,8 @@ impl Collector {
         self.header.start_unix_ns = clock_ns(ClockId::CLOCK_REALTIME);
         (self.header.start_ns, self.table.start_ns) = (start_ns, start_ns);
         self.out.sink.open(sink, self.header.clone());
-        if !self.control.probes.see_sockets() {
-            (self.out).put(Content::Coverage(self.control.coverage(start_ns)));
+        if !self.control.see_sockets() {
+            self.put_coverage(start_ns);
         }
         // The first write is start-up work too, so the window opens after it.
         self.read_cpu_times(start_ns);
@@ -163,14 +200,27 @@ impl Collector {
         self.out.sink.await_first_batch();
         let now_ns = monotonic_ns();
         self.table.iter_mut().for_each(|it| it.begin(now_ns));
-        let reopens = !self.control.probes.are_classic();
-        (self.meter).begin(&self.header, self.table.costs.sample_ns, reopens);
+        self.wake_recorders();
+        self.read_kernel_totals();
+        let reopens = !self.control.are_classic();
+        (self.meter).begin(
+            &self.header,
+            self.table.costs.sample_ns,
+            reopens,
+            &self.control.shedding,
+        );
         self.catch_up();
         Ok(())
     }
 
     /// Detaches, and ends the recording.
     pub fn finish(mut self) -> Result<()> {
+        self.put_recorders_to_sleep();
+        self.pump
+            .kernel
+            .unprivileged()
+            .into_iter()
+            .for_each(|it| it.poll());
         let end_ns = monotonic_ns();
         self.note_lapse();
         self.pump.end_ns = end_ns;
@@ -181,9 +231,11 @@ impl Collector {
         self.control.links.close_all();
         lease::renew_for_change();
         lease::await_removal();
-        self.control.probes.stop_sampling()?;
-        for process in self.table.iter() {
-            self.control.probes.forget(process.record.pid);
+        if let Some(probes) = &mut self.control.probes {
+            probes.stop_sampling()?;
+            self.table
+                .iter()
+                .for_each(|it| probes.forget(it.record.pid));
         }
         while self.drain() {}
         let (probes, out) = (&mut self.control.probes, &mut self.out);
@@ -200,7 +252,7 @@ impl Collector {
             self.out.warn(complaint);
         }
         // Reading DWARF takes memory, which the rings no longer need.
-        self.pump.rings.close();
+        self.pump.kernel.close();
         // Unloading the probes sleeps for grace periods, which the names and the report need not await.
         let control = self.control;
         std::thread::Builder::new()
@@ -225,8 +277,12 @@ impl Collector {
 
 /// What the session's loop asks.
 impl Collector {
-    pub(super) fn rings(&self) -> &Rings {
-        &self.pump.rings
+    /// They are readable when `catch_up` has work.
+    pub(super) fn descriptors(&self) -> [BorrowedFd<'_>; 2] {
+        match &self.pump.kernel {
+            KernelEvents::Probes(rings) => [rings.as_fd(), self.bells.as_fd()],
+            KernelEvents::Unprivileged(_) => [self.bells.as_fd(); 2],
+        }
     }
 
     /// Now, since the Unix epoch, on a clock that cannot be set.
@@ -253,6 +309,7 @@ impl Collector {
 
     /// Takes in the waiting events, and acts on them. Returns whether more are waiting.
     pub(super) fn catch_up(&mut self) -> bool {
+        self.answer_bells();
         (0..MOST_TURNS).all(|_| {
             let more = self.take_turn();
             self.act();
@@ -262,9 +319,25 @@ impl Collector {
 
     /// The work that no event asks for, once a period.
     pub(super) fn tick(&mut self) {
+        if let Some(events) = self.pump.kernel.unprivileged() {
+            events.poll();
+            let mut lost = events.take_losses();
+            if lost > 0 {
+                // It is booked once, but any of them may have lost some.
+                let now_ns = monotonic_ns();
+                let has_had_ranks = self.table.has_had_ranks;
+                let workers = self
+                    .table
+                    .iter_mut()
+                    .filter(|it| it.is_rank() || !has_had_ranks);
+                workers
+                    .for_each(|it| it.note_loss(std::mem::take(&mut lost), now_ns, &mut self.out));
+            }
+        }
         self.control.probes_stale |= self.control.links.is_in_transition();
         (self.table).note_losses(monotonic_ns(), &mut self.control.probes, &mut self.out);
         self.review_code();
+        self.connect_late_recorders();
         self.end_interval();
     }
 
@@ -272,7 +345,10 @@ impl Collector {
     fn end_interval(&mut self) {
         // The probes forget a process as it ends, so this finds the ends that were lost.
         let pids = self.table.iter().map(|process| process.record.pid);
-        let gone: Vec<u32> = (pids.filter(|&pid| !self.control.probes.is_watching(pid))).collect();
+        let probes = self.control.probes.as_ref();
+        let gone = Vec::from_iter(pids.filter(|&pid| {
+            !probes.map_or_else(|| discovery::is_alive(pid), |it| it.is_watching(pid))
+        }));
         let now_ns = monotonic_ns();
         while self.catch_up() && monotonic_ns() < now_ns + PERIOD_NS {}
         let (probes, out) = (&mut self.control.probes, &mut self.out);
@@ -285,7 +361,7 @@ impl Collector {
         self.table.read_connections(probes, out);
         let (is_blind, rings) = (
             self.control.shedding.is_shed(ProbeId::SCHEDULER),
-            &mut self.pump.rings,
+            self.pump.kernel.rings(),
         );
         (self.sizing).review(now_ns, is_blind, &mut self.table, probes, rings, out);
         self.intervals += 1;
@@ -303,6 +379,7 @@ impl Collector {
 impl Collector {
     /// Returns whether a ring has more.
     fn take_turn(&mut self) -> bool {
+        self.renew_recorders();
         let (table, out) = (&mut self.table, &mut self.out);
         if let Some(memory) = &mut self.memory {
             memory.drain_hardware(self.header.start_ns..=self.pump.end_ns, table, out);
@@ -330,6 +407,8 @@ impl Collector {
     fn act(&mut self) {
         (self.meter).track_unattributed_cpu(&self.control.shedding, &self.table);
         self.follow_code();
+        self.review_recorders();
+        self.read_kernel_totals();
         if let Some(memory) = &mut self.memory {
             memory.watch_lines(&mut self.table, &mut self.out);
         }
@@ -377,6 +456,9 @@ impl Collector {
         (self.table.iter_mut()).for_each(|process| process.expect_shedding(&after));
         let before = std::mem::replace(&mut self.control.shedding, after);
         let is_blind = self.control.shedding.is_shed(ProbeId::SCHEDULER);
+        if self.control.shedding.hot_probes_off && self.set_recorder_levels() {
+            self.drain();
+        }
         // Removing probes takes long, and meanwhile the events that still come tell half the story.
         if is_blind && !before.is_shed(ProbeId::SCHEDULER) {
             (self.table.threads_mut()).for_each(|it| it.account.expect_blind(closing_ns));
@@ -391,6 +473,7 @@ impl Collector {
         }
         self.retire_links(closed);
         self.control.sync_tracepoints(&mut self.out);
+        (self.pump.kernel.unprivileged().into_iter()).for_each(|it| it.show_switches(!is_blind));
         if is_blind != before.is_shed(ProbeId::SCHEDULER) {
             (self.meter).track_unattributed_cpu(&self.control.shedding, &self.table);
             let now_ns = monotonic_ns();
@@ -398,6 +481,9 @@ impl Collector {
                 self.drain();
             }
             self.table.set_blind(now_ns, is_blind);
+        }
+        if opens {
+            self.set_recorder_levels();
         }
         let time_ns = match self.control.shedding.hot_probes_off {
             true => closing_ns,
@@ -411,7 +497,31 @@ impl Collector {
         if !opens {
             self.begin_parts(gates_ns);
         }
-        (self.out).put(Content::Coverage(self.control.coverage(time_ns)));
+        self.put_coverage(time_ns);
+    }
+
+    fn put_coverage(&mut self, time_ns: u64) {
+        self.coverage_ns = self.coverage_ns.max(time_ns);
+        self.out
+            .put(Content::Coverage(self.control.coverage(self.coverage_ns)));
+    }
+
+    /// Where nothing can be sampled, the kernel's totals of each thread start here.
+    fn read_kernel_totals(&mut self) {
+        if self.header.kernel_source() == KernelSource::Totals {
+            let (period_ns, now_ns) = (self.header.sample_period_ns, monotonic_ns());
+            for process in self.table.iter_mut() {
+                for (&tid, thread) in process
+                    .threads
+                    .iter_mut()
+                    .filter(|it| it.1.unsampled.is_none())
+                {
+                    thread.unsampled =
+                        Some((period_ns, if tid == process.record.pid { 1.0 } else { 0.0 }));
+                    thread.read_schedstat(process.record.pid, tid, now_ns);
+                }
+            }
+        }
     }
 
     /// Comes before a window's first calls are taken, and after its last.

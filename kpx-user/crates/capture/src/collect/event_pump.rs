@@ -4,27 +4,34 @@ use kpx_common::events::{Header, kind};
 
 use super::budget_meter::BudgetMeter;
 use super::event;
+use super::kernel_events::KernelEvents;
 use super::probe_control::ProbeControl;
 use super::process_table::ProcessTable;
 use super::scanner::{LibraryScanner, note_hazards};
 use super::writer::RecordWriter;
-use crate::probes::rings::Rings;
+use crate::lease;
+use crate::recorder::clock::TickClock;
 use crate::runtimes::screening::Hazard;
 
 /// Events taken from one ring before the others, and the governor, get their turn. They are few, so
 /// that a collector that has fallen behind sheds where the allowance ends, not where the backlog does.
 const TURN_EVENTS: usize = 1_000;
 
+/// The same for a recorder, whose calls take less time.
+const TURN_RECORDS: usize = 8_000;
+
 pub struct EventPump {
-    pub rings: Rings,
+    pub kernel: KernelEvents,
+    pub clock: TickClock,
     /// Events after this are not taken.
     pub end_ns: u64,
 }
 
 impl EventPump {
-    pub fn new(rings: Rings) -> Self {
+    pub fn new(kernel: KernelEvents, clock: TickClock) -> Self {
         Self {
-            rings,
+            kernel,
+            clock,
             end_ns: u64::MAX,
         }
     }
@@ -37,12 +44,21 @@ impl EventPump {
         meter: &mut BudgetMeter,
         out: &mut RecordWriter,
     ) -> bool {
-        self.rings.take(TURN_EVENTS, |bytes| {
+        let more = self.kernel.take(TURN_EVENTS, |bytes| {
             let header: Header = event::decode(bytes);
             if header.time_ns <= self.end_ns {
                 scanner.prepare_for((&header, bytes), table, out);
+                table.take_recorded(header.pid, lease::observed(header.time_ns), usize::MAX, out);
                 route(&header, bytes, table, control, meter, out);
             }
+        });
+        // The kernel has no earlier event left, so the recorders' calls up to the turn's start are next.
+        let until_ns = lease::observed(self.clock.now_ns().min(self.end_ns));
+        more || table.recorded_pids().into_iter().fold(false, |more, pid| {
+            if let Some(process) = table.get_mut(pid).filter(|it| it.is_stale()) {
+                scanner.examine(process, out);
+            }
+            more | table.take_recorded(pid, until_ns, TURN_RECORDS, out)
         })
     }
 }
@@ -77,7 +93,7 @@ fn route(
             true
         }),
         kind::PROCESS_END if table.contains(pid) => {
-            let status = Some(header.detail as i32);
+            let status = (bytes.len() > size_of::<Header>()).then_some(header.detail as i32);
             table.end(pid, status, time_ns, &mut control.probes, out)
         }
         _ => false,

@@ -1,6 +1,7 @@
 //! Drains the rings, unwinds, symbolizes, and folds the events into records.
 
 mod alarm;
+mod bells;
 mod blocking;
 mod brief_tasks;
 mod budget_meter;
@@ -14,6 +15,7 @@ mod event_pump;
 mod futexes;
 mod hold;
 pub(crate) mod host;
+mod kernel_events;
 pub(crate) mod locations;
 pub(crate) mod memory;
 mod memory_sources;

@@ -10,6 +10,8 @@ const SLICE_NS: u64 = 100_000;
 /// Lets the calling thread, and those that it starts, preempt a spinning rank as soon as they wake.
 /// A window that closes a tick late would cost a third of the budget.
 pub fn wake_promptly() {
+    // Anyone may have the slice.
+    schedule(libc::SCHED_OTHER, 0, SLICE_NS);
     schedule(libc::SCHED_OTHER, NICE, SLICE_NS);
 }
 

@@ -7,6 +7,7 @@ mod loads;
 mod memory;
 mod parts;
 mod pcontrol;
+mod recorded;
 mod sampling;
 mod scheduling;
 mod thread_rows;
@@ -16,6 +17,7 @@ use std::fmt;
 
 use kpx_common::capture::role;
 use kpx_common::events::{Allocator, Enter, Exit, Header, slot};
+use kpx_common::handles::Shape;
 use kpx_common::network::Connection;
 use kpx_common::settings::at_load;
 use kpx_records::calls::ProbeId;
@@ -26,7 +28,8 @@ use self::interval::OpenInterval;
 use self::loads::PendingLoads;
 use self::memory::MemoryTracker;
 use self::parts::IntervalParts;
-pub use self::pcontrol::PcontrolUse;
+pub use self::pcontrol::{INTERVAL_NS, PcontrolUse};
+use self::recorded::Recorded;
 use self::sampling::SampleTracker;
 use self::scheduling::SchedulingTracker;
 use self::thread_rows::ThreadRows;
@@ -44,6 +47,7 @@ use crate::job::cgroup;
 use crate::probes::costs::{CallCost, ProbeCosts};
 use crate::probes::governor::Shedding;
 use crate::probes::target::ProbeTarget;
+use crate::runtimes::library;
 
 pub struct WatchedProcess {
     pub record: kpx_records::Process,
@@ -70,6 +74,10 @@ pub struct WatchedProcess {
     interval: OpenInterval,
     pub parts: IntervalParts,
     pub calls: ProcessCalls,
+    /// Its recorder, if that serves.
+    pub recorded: Option<Box<Recorded>>,
+    /// Without a budget, the user wants every call.
+    pub wants_every_call: bool,
     pub samples: SampleTracker,
     pub scheduling: SchedulingTracker,
     pub regions: RegionTracker,
@@ -110,6 +118,8 @@ impl WatchedProcess {
             interval: OpenInterval::new(from_ns),
             parts: IntervalParts::default(),
             calls: ProcessCalls::new(id),
+            recorded: None,
+            wants_every_call: false,
             samples: SampleTracker::default(),
             scheduling: SchedulingTracker::new(id),
             regions: RegionTracker::default(),
@@ -131,6 +141,10 @@ impl WatchedProcess {
     /// Whether its code has changed since it was examined.
     pub fn is_stale(&self) -> bool {
         self.needs_scan || !self.is_scanned || self.loads.grown_to.is_some()
+    }
+
+    pub fn carries_recorder(&self) -> bool {
+        (self.code.space.loaded().iter()).any(|it| library::is_recorder(&it.object))
     }
 
     pub fn has_loader_probe(&self) -> bool {
@@ -177,7 +191,7 @@ impl WatchedProcess {
         (self.target, self.code) = (ProbeTarget::new(pid), ProcessCode::new(pid));
         (self.target.loader, self.loads) = (loader, PendingLoads::default());
         self.loads.since_ns = Some(time_ns);
-        self.calls = ProcessCalls::new(self.record.id);
+        (self.calls, self.recorded) = (ProcessCalls::new(self.record.id), None);
         self.memory.data_objects.clear();
         self.regions.clear();
         self.scheduling.clear();
@@ -207,10 +221,15 @@ impl WatchedProcess {
     pub fn detach(&mut self, time_ns: u64, out: &mut RecordWriter) {
         self.end_interval_now(time_ns, out);
         (self.usage).end_live_threads(self.record.pid, |tid| self.threads.contains_key(&tid));
-        out.put(Content::Usage(self.usage.record(self.record.id)));
+        if self.usage.is_whole() {
+            out.put(Content::Usage(self.usage.record(self.record.id)));
+        }
     }
 
     pub fn mark(&mut self, kind: mark::Kind, time_ns: u64, out: &mut RecordWriter) {
+        if kind == mark::Kind::FinalizeEntry {
+            self.read_counters(out);
+        }
         self.end_interval(time_ns, out);
         (self.threads.values_mut()).for_each(|thread| thread.off_cpu.restart_wait());
         self.parts.has_finalized |= kind == mark::Kind::FinalizeEntry;
@@ -223,6 +242,8 @@ impl WatchedProcess {
     }
 
     pub fn end_interval_now(&mut self, now_ns: u64, out: &mut RecordWriter) {
+        self.read_counters(out);
+        self.end_met_threads(out);
         for (&tid, thread) in &mut self.threads {
             thread.read_schedstat(self.record.pid, tid, now_ns);
         }
@@ -245,6 +266,8 @@ impl WatchedProcess {
         let span_ns = (interval.from_ns, interval.to_ns);
         (interval.threads).extend(self.rows.close(span_ns, (pid, &self.record.name), out));
         self.put_sites(&mut interval);
+        (self.recorded.iter_mut())
+            .for_each(|it| it.end_interval(&mut interval, self.wants_every_call));
         interval.forks = self.regions.take_forks();
         interval.cpus = self.samples.take_cpus();
         // A hypervisor can delay an idle CPU too, so the control group has to confirm it.
@@ -290,22 +313,29 @@ impl WatchedProcess {
         out: &mut RecordWriter,
     ) -> Option<u64> {
         let cost = costs.adjusted(self.warm_cost(&enter.header), enter.warm_up_ns);
-        if let Some(rank) = self.calls.first_world_rank(enter, &self.code)
-            && self.record.world_rank != Some(rank)
-            && (self.record.world_rank.is_some() || enter.shape.size > 1)
-        {
-            // MPI knows better than variables, which a rank may have inherited.
-            self.record.world_rank = Some(rank);
-            self.write_record(out);
+        if let Some(rank) = self.calls.first_world_rank(enter, &self.code) {
+            self.learn_world_rank(rank, enter.shape, out);
         }
         let thread = self.threads.get_mut(&enter.header.tid)?;
+        let stack = thread.arrays.get(slot::CALLER_STACK, enter.header.detail);
+        let location = self.code.call_site(enter, stack, walker, out);
         if let Some(mark) = self
             .calls
-            .enter(enter, cost, thread, &mut self.code, walker, out)
+            .enter(enter, location, cost, thread, &self.code, out)
         {
             self.mark(mark, enter.header.time_ns, out);
         }
         Some(cost.total_ns())
+    }
+
+    /// MPI knows better than variables, which a rank may have inherited.
+    fn learn_world_rank(&mut self, rank: u32, world: Shape, out: &mut RecordWriter) {
+        if self.record.world_rank != Some(rank)
+            && (self.record.world_rank.is_some() || world.size > 1)
+        {
+            self.record.world_rank = Some(rank);
+            self.write_record(out);
+        }
     }
 
     pub fn take_exit(&mut self, exit: &Exit, costs: &ProbeCosts, out: &mut RecordWriter) {

@@ -13,6 +13,7 @@ use super::stack_walker::StackWalker;
 use super::thread::WatchedThread;
 use super::time_account::CostSource;
 use super::writer::RecordWriter;
+use crate::lease;
 use crate::probes::costs::ProbeCosts;
 use crate::probes::governor::{COPY_NS, Shedding};
 use crate::probes::loader::Probes;
@@ -36,10 +37,12 @@ pub struct ProcessTable {
     /// With `--memory`.
     pub memory: Option<MemoryContext>,
     pcontrol: PcontrolUse,
+    /// Whether any process has had a recorder that serves.
+    pub has_recorders: bool,
 }
 
 impl ProcessTable {
-    pub fn new(costs: ProbeCosts, memory: Option<MemoryContext>, follows_pcontrol: bool) -> Self {
+    pub fn new(costs: ProbeCosts, follows_pcontrol: bool) -> Self {
         Self {
             processes: FxHashMap::default(),
             last_id: 0,
@@ -51,7 +54,8 @@ impl ProcessTable {
             budget: None,
             costs,
             walker: StackWalker::default(),
-            memory,
+            has_recorders: false,
+            memory: None,
             pcontrol: match follows_pcontrol {
                 true => PcontrolUse::Follow,
                 false => PcontrolUse::Mention,
@@ -77,6 +81,35 @@ impl ProcessTable {
 
     pub fn ranks(&self) -> impl Iterator<Item = &WatchedProcess> {
         self.iter().filter(|process| process.is_rank())
+    }
+
+    pub fn recorded_pids(&self) -> Vec<u32> {
+        let recorded = self
+            .has_recorders
+            .then(|| self.iter().filter(|it| it.recorded.is_some()));
+        recorded
+            .into_iter()
+            .flatten()
+            .map(|it| it.record.pid)
+            .collect()
+    }
+
+    /// Takes up to `most` of a recorder's records from up to a time. Returns whether there are more.
+    #[inline]
+    pub fn take_recorded(
+        &mut self,
+        pid: u32,
+        until_ns: u64,
+        most: usize,
+        out: &mut RecordWriter,
+    ) -> bool {
+        self.has_recorders
+            && (self.processes.get_mut(&pid))
+                .is_some_and(|it| it.take_recorded(until_ns, most, &mut self.pcontrol, out))
+    }
+
+    pub fn follows_pcontrol(&self) -> bool {
+        self.pcontrol == PcontrolUse::Follow
     }
 
     pub fn threads(&self) -> impl Iterator<Item = &WatchedThread> {
@@ -134,6 +167,7 @@ impl ProcessTable {
         };
         let mut process = WatchedProcess::new(record, forked_ns.max(self.start_ns));
         process.forked_ns = forked_ns;
+        process.wants_every_call = self.budget.is_none();
         if let Some(parent) = parent.filter(|_| forked_ns != 0) {
             process.inherit(parent);
             process.is_below_rank = parent.is_in_rank();
@@ -150,9 +184,10 @@ impl ProcessTable {
         pid: u32,
         wait_status: Option<i32>,
         time_ns: u64,
-        probes: &mut Probes,
+        probes: &mut Option<Probes>,
         out: &mut RecordWriter,
     ) -> bool {
+        self.take_recorded(pid, lease::observed(time_ns), usize::MAX, out);
         self.note_losses(time_ns, probes, out);
         if (self.processes.get(&pid)).is_some_and(|it| it.is_rank() || !self.has_had_ranks) {
             self.read_connections(probes, out);
@@ -175,7 +210,8 @@ impl ProcessTable {
         had_probes
     }
 
-    pub fn read_brief_sums(&mut self, probes: &mut Probes, out: &mut RecordWriter) {
+    pub fn read_brief_sums(&mut self, probes: &mut Option<Probes>, out: &mut RecordWriter) {
+        let Some(probes) = probes else { return };
         let sums = probes.brief_sums(|owner| !self.contains(owner));
         for (owner, sums) in self.brief.growth(sums) {
             if let Some(owner) = self.processes.get_mut(&owner) {
@@ -208,24 +244,29 @@ impl ProcessTable {
     }
 
     /// For a backlog, the taking of which began at `time_ns`.
-    pub fn note_overflows(&mut self, time_ns: u64, probes: &Probes) {
-        for pid in probes.pids_with_losses() {
+    pub fn note_overflows(&mut self, time_ns: u64, probes: &Option<Probes>) {
+        for pid in probes.iter().flat_map(Probes::pids_with_losses) {
             if let Some(process) = self.get_mut(pid) {
                 process.overflowed_until_ns.get_or_insert(time_ns);
             }
         }
     }
 
-    pub fn note_losses(&mut self, time_ns: u64, probes: &mut Probes, out: &mut RecordWriter) {
-        for (pid, events) in probes.take_losses() {
+    pub fn note_losses(
+        &mut self,
+        time_ns: u64,
+        probes: &mut Option<Probes>,
+        out: &mut RecordWriter,
+    ) {
+        for (pid, events) in probes.iter_mut().flat_map(Probes::take_losses) {
             if let Some(process) = self.get_mut(pid) {
                 process.note_loss(events, time_ns, out);
             }
         }
     }
 
-    pub fn read_connections(&mut self, probes: &Probes, out: &mut RecordWriter) {
-        for connection in probes.connections() {
+    pub fn read_connections(&mut self, probes: &Option<Probes>, out: &mut RecordWriter) {
+        for connection in probes.iter().flat_map(Probes::connections) {
             if let Some(process) = self.get_mut(connection.header.pid) {
                 process.update_connection(&connection, out);
             }
@@ -320,7 +361,7 @@ impl ProcessTable {
             kind::RENAMED => process.name_thread(header.tid, name(), out),
             kind::THREAD_END | kind::PROCESS_END => {
                 process.hold.end_thread();
-                process.take_thread_end(decode(bytes), out);
+                process.take_thread_end(bytes, out);
             }
             kind::EXEC => {
                 process.exec(header.time_ns, out);
@@ -341,8 +382,10 @@ impl ProcessTable {
     /// For when `MPI_Pcontrol` has lost its probe for good.
     pub fn give_up_pcontrol(&mut self, time_ns: u64, out: &mut RecordWriter) {
         if std::mem::replace(&mut self.pcontrol, PcontrolUse::Ignore) == PcontrolUse::Follow {
-            self.iter_mut()
-                .for_each(|it| it.set_paused(false, time_ns, out));
+            for process in self.iter_mut() {
+                process.set_paused(false, time_ns, out);
+                process.reconfigure_recorder(false);
+            }
             let after = wording::seconds(time_ns.saturating_sub(self.start_ns) as f64 / 1e9);
             out.warn(format!("MPI_Pcontrol is called too often to follow within the budget, so all from {after} into the trace is recorded; raise --budget, or use --exact"));
         }

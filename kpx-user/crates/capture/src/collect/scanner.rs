@@ -10,7 +10,7 @@ use kpx_binary::objects::ObjectRegistry;
 use kpx_common::events::{BRIEF_NS, Header, Sample, kind};
 use kpx_common::settings::at_load;
 use kpx_records::calls::ProbeId;
-use kpx_records::{GpuRuntime, ReturnProbes};
+use kpx_records::{CallSource, GpuRuntime, ReturnProbes};
 use log::info;
 
 use super::counters::Counters;
@@ -42,6 +42,7 @@ pub struct LibraryScanner {
     pub counters: Counters,
     never_return_probes: bool,
     classic_probes: bool,
+    lacks_probes: bool,
     /// Any library may need probes, or their cost does not matter.
     is_eager: bool,
     /// The tracer's own, which a command inherits.
@@ -64,8 +65,9 @@ pub struct ScanOutcome {
 }
 
 impl LibraryScanner {
-    pub fn new(request: &TraceSettings, classic_probes: bool) -> Self {
+    pub fn new(request: &TraceSettings, classic_probes: bool, lacks_probes: bool) -> Self {
         Self {
+            lacks_probes,
             counters: Counters::new(request.count.clone()),
             never_return_probes: request.never_return_probes,
             classic_probes,
@@ -130,9 +132,6 @@ impl LibraryScanner {
         self.outcome.scanned.push(record.pid);
         if !was_rank && process.is_rank() {
             self.outcome.new_ranks.push((record.pid, since_ns));
-            obstacles::in_rank(process)
-                .into_iter()
-                .for_each(|it| out.warn(it));
         }
         for (path, error) in std::mem::take(&mut self.objects.unreadable) {
             out.warn(obstacles::unreadable(
@@ -211,17 +210,24 @@ impl LibraryScanner {
         if !was_rank && process.is_rank() || is_first && is_named {
             process.record.launch = launch_of(process.record.pid);
         }
-        if process.is_rank() {
+        if process.is_rank() && process.recorded.is_none() {
             if !was_rank {
+                process.record.set_call_source(if self.lacks_probes {
+                    CallSource::Samples
+                } else {
+                    CallSource::Probes
+                });
                 identify_rank(process, &mut self.spawns);
                 change.added = process.code.space.loaded().to_vec();
             }
             let is_reread = !was_rank || process.loads.read_ns == now_ns;
-            self.screen(process, &change.added, is_reread);
+            if !self.lacks_probes {
+                self.screen(process, &change.added, is_reread);
+            }
             if self.classic_probes {
                 self.find_imports(process, &change.added);
             }
-        } else if is_first {
+        } else if is_first && !process.is_rank() {
             let why = match process.forked_from_rank {
                 true => "a rank forked it, and it has not run another program",
                 false => "nothing that it has loaded so far implements MPI",

@@ -121,14 +121,19 @@ pub async fn run(
     mut launched: Option<&mut LaunchedCommand>,
     duration: Option<Duration>,
 ) -> Result<()> {
-    let rings = register(collector.rings())?;
+    let [rings, bells] = collector.descriptors().map(|it| register(&it));
+    let (rings, bells) = (rings?, bells?);
     let deadline = duration.and_then(|duration| Instant::now().checked_add(duration));
     let (alarm, mut tick_ns) = (Alarm::new()?, next_tick_ns(collector.unix_ns()));
-    let (mut backlog, mut signalled) = (false, false);
+    let (mut backlog, mut signalled, mut ended) = (false, false, None);
     loop {
-        let is_over = launched
-            .as_ref()
-            .map_or(!collector.has_work(), |launched| launched.has_ended());
+        let is_over = match &launched {
+            Some(launched) => launched.exit_status().is_some_and(|status| {
+                let waited = ended.get_or_insert_with(Instant::now).elapsed();
+                status != 0 || !collector.awaits_fellow_ranks(waited)
+            }),
+            None => !collector.has_work(),
+        };
         if is_over
             || collector.cannot_write()
             || deadline.is_some_and(|deadline| Instant::now() >= deadline)
@@ -160,6 +165,7 @@ pub async fn run(
             },
             () = suspension::resumed() => {}
             () = filled(&rings) => {}
+            () = filled(&bells) => {}
             () = tokio::task::yield_now(), if backlog => {}
             slept = alarm.sleep(idle), if !backlog => slept?,
         }

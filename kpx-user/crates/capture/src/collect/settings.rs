@@ -12,6 +12,7 @@ pub struct TraceSettings {
     /// Whether `MPI_Pcontrol` pauses the recording.
     pub pcontrol: bool,
     pub never_return_probes: bool,
+    pub never_recorder: bool,
     /// The size at which the recording stops taking single calls.
     pub max_bytes: u64,
     /// Whether to sample even if that may freeze the host.

@@ -34,7 +34,7 @@ pub struct Sizing {
 }
 
 impl Sizing {
-    pub fn new(budget: Option<f64>, online_cpus: usize, probes: &mut Probes) -> Self {
+    pub fn new(budget: Option<f64>, online_cpus: usize, probes: &mut Option<Probes>) -> Self {
         let mut sizing = Self {
             budget,
             online_cpus,
@@ -54,8 +54,8 @@ impl Sizing {
         &mut self,
         busy_threads: Option<Vec<usize>>,
         table: &mut ProcessTable,
-        probes: &mut Probes,
-        rings: &mut Rings,
+        probes: &mut Option<Probes>,
+        rings: Option<&mut Rings>,
     ) -> Result<u64> {
         let cpus = CpuCounts {
             for_job: allowed_cpus(table).unwrap_or(self.online_cpus),
@@ -72,8 +72,10 @@ impl Sizing {
         );
         self.job = job.unwrap_or_default();
         self.set_rates(cpus.for_job, probes);
-        rings.fit(self.job);
-        while rings.grow() {}
+        if let Some(rings) = rings {
+            rings.fit(self.job);
+            while rings.grow() {}
+        }
         let period_ns = PERIOD_NS / self.plan.rate;
         if let Some(memory) = &mut table.memory {
             memory.timer_period_ns = period_ns;
@@ -88,8 +90,8 @@ impl Sizing {
         now_ns: u64,
         is_blind: bool,
         table: &mut ProcessTable,
-        probes: &mut Probes,
-        rings: &mut Rings,
+        probes: &mut Option<Probes>,
+        rings: Option<&mut Rings>,
         out: &mut RecordWriter,
     ) {
         let since_ns = std::mem::replace(&mut self.reviewed_ns, now_ns).max(table.start_ns);
@@ -101,7 +103,7 @@ impl Sizing {
             .iter()
             .map(|it| (it.ticks + spare_ticks) / of_a_thread);
         self.job = JobSize::of(busy.map(|it| it as usize), usize::MAX);
-        rings.fit(self.job);
+        rings.into_iter().for_each(|it| it.fit(self.job));
         if counts
             .iter()
             .any(|it| it.ticks > HARMLESS_WEIGHT * it.samples)
@@ -121,14 +123,14 @@ impl Sizing {
     }
 
     /// `cpus` is on how many the job's threads can wait.
-    fn set_rates(&mut self, cpus: usize, probes: &mut Probes) {
+    fn set_rates(&mut self, cpus: usize, probes: &mut Option<Probes>) {
         let groups = (self.job.processes.min(self.online_cpus)).div_ceil(RANKS_PER_PROBE_COST);
         let rates = Some(Rates {
             probes_per_wake: governor::wake_every(self.budget).div_ceil(groups.max(1) as u32),
             samples_per_second: self.limit().unwrap_or(0),
             wait_stack_period_ns: governor::wait_stack_period_ns(self.budget, cpus),
         });
-        if let Some(new) = rates.filter(|_| rates != self.rates) {
+        if let Some((new, probes)) = rates.filter(|_| rates != self.rates).zip(probes.as_mut()) {
             self.rates = probes.set_rates(new).ok().and(rates);
         }
     }

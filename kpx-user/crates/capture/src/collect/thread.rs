@@ -44,6 +44,9 @@ pub struct WatchedThread {
     /// The system call of its present wait, if no stack is known for that.
     pub unexamined: Option<SystemCall>,
     pub has_entered_mpi: bool,
+    /// Where nothing can be sampled: the sample period, and the share of a CPU that it last had. The
+    /// kernel's totals then say how many samples it would have taken.
+    pub unsampled: Option<(u64, f64)>,
 }
 
 impl WatchedThread {
@@ -69,16 +72,25 @@ impl WatchedThread {
             newly_allowed: Vec::new(),
             unexamined: None,
             has_entered_mpi: false,
+            unsampled: None,
         }
     }
 
-    pub fn add_sample(&mut self, tid: u32, frame: u32, team: Team, call: &SystemCall, weight: u32) {
+    /// `is_timed` says that it fell in a call that is measured, if without events.
+    pub fn add_sample(
+        &mut self,
+        tid: u32,
+        (frame, team): (u32, Team),
+        is_timed: bool,
+        call: &SystemCall,
+        weight: u32,
+    ) {
         if self.samples.is_empty() {
             self.read_affinity(tid);
         }
         self.has_run = true;
         self.skipped_samples += weight.saturating_sub(1);
-        let inside = self.open.is_some();
+        let inside = self.open.is_some() || is_timed;
         self.samples.entry((frame, team)).or_default()[usize::from(inside)] += weight;
         self.blind_samples +=
             weight * u32::from(!inside && self.account.cpu() == CpuState::Unknown);
@@ -105,7 +117,7 @@ impl WatchedThread {
 
     /// For now, and no earlier time. Only threads with samples are read, so this costs less than those do.
     pub fn read_schedstat(&mut self, pid: u32, tid: u32, now_ns: u64) {
-        if take(&mut self.has_run) {
+        if take(&mut self.has_run) || self.unsampled.is_some() {
             self.account.advance(now_ns);
             self.blind_totals = self.schedstat.read(pid, tid, self.account.totals);
         }
@@ -120,6 +132,14 @@ impl WatchedThread {
             region: team.region,
             leads: team.leads,
         };
+        let times = self.off_cpu.close(&mut self.account, time_ns);
+        if let Some((period_ns, cpu_share)) = &mut self.unsampled {
+            *cpu_share = self
+                .blind_totals
+                .map_or(*cpu_share, |it| it.running_ns as f64 / it.time_ns as f64);
+            self.blind_samples =
+                (*cpu_share * times.blind_ns as f64 / *period_ns as f64).round() as u32;
+        }
         ThreadInterval {
             tid: self.row,
             started_late_ns: self.started_ns.saturating_sub(from_ns),
@@ -130,7 +150,7 @@ impl WatchedThread {
             file_samples: take(&mut self.file_samples),
             socket_samples: take(&mut self.socket_samples),
             allowed_cpus: take(&mut self.newly_allowed),
-            ..self.off_cpu.close(&mut self.account, time_ns)
+            ..times
         }
     }
 }

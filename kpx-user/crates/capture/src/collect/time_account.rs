@@ -20,6 +20,8 @@ use crate::runtimes::runtime::RuntimeWait;
 
 /// A debt above this was an overestimate, and is not carried into unrelated time.
 const MOST_OWED_NS: u64 = 200_000;
+/// Keeps the sums in range, whatever a job writes into its counters.
+const MOST_AT_ONCE_NS: u64 = 1 << 36;
 const LONGEST_ROUSING_NS: u64 = 500_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,6 +59,10 @@ pub struct ThreadTimeAccount {
     call_ns: Option<u64>,
     owed_ns: [u64; 3],
     times: ThreadInterval,
+    /// Of the calls without events in this interval: what the recorder's work on them cost, and the time that it
+    /// measured in them.
+    recorder_ns: u64,
+    timed_ns: u64,
     /// When the scheduler's probes came back; `u64::MAX` while they are shed.
     blind_until_ns: u64,
     /// When they were shed, until the events from before have been taken.
@@ -80,6 +86,8 @@ impl ThreadTimeAccount {
             call_ns: None,
             owed_ns: [0; 3],
             times,
+            recorder_ns: 0,
+            timed_ns: 0,
             blind_until_ns: 0,
             blind_from_ns: None,
             began_blind: false,
@@ -125,14 +133,55 @@ impl ThreadTimeAccount {
 
     /// For probes that have run in this interval without events. Returns what its time could pay.
     pub fn pay_for_past(&mut self, cost_ns: u64) -> u64 {
+        let paid_ns = self.pay_from_outside(cost_ns);
+        self.spent_ns += paid_ns;
+        paid_ns
+    }
+
+    fn pay_from_outside(&mut self, cost_ns: u64) -> u64 {
         let (times, mut left_ns) = (&mut self.times, cost_ns);
         for part in [&mut times.blind_ns, &mut times.running_outside_ns] {
             let paid_ns = left_ns.min(*part);
             (*part, left_ns) = (*part - paid_ns, left_ns - paid_ns);
         }
         times.probes_ns += cost_ns - left_ns;
-        self.spent_ns += cost_ns - left_ns;
         cost_ns - left_ns
+    }
+
+    /// For the recorder's work at unknown times of the interval, which pays when it ends.
+    pub fn owe_for_interval(&mut self, cost_ns: u64) {
+        let cost_ns = cost_ns.min(MOST_AT_ONCE_NS);
+        self.recorder_ns += cost_ns;
+        self.spent_ns += cost_ns;
+    }
+
+    pub fn add_timed(&mut self, time_ns: u64) {
+        self.timed_ns = self.timed_ns.saturating_add(time_ns);
+    }
+
+    /// Moves the time of the calls without events inside. Nothing tells whether the thread had a CPU in them,
+    /// so it is taken to have had one as often as in the rest.
+    fn settle(&mut self) {
+        let (cost_ns, timed_ns) = (take(&mut self.recorder_ns), take(&mut self.timed_ns));
+        self.pay_from_outside(cost_ns);
+        let times = &mut self.times;
+        let outside_ns = times.running_outside_ns + times.blind_ns + times.preempted_outside_ns;
+        let share = (timed_ns.saturating_sub(times.blocked_unprobed_ns) as f64
+            / outside_ns.max(1) as f64)
+            .min(1.0);
+        let parts = [
+            &mut times.running_outside_ns,
+            &mut times.blind_ns,
+            &mut times.preempted_outside_ns,
+        ];
+        let [running_ns, blind_ns, preempted_ns] = parts.map(|part| {
+            let moved_ns = ((*part as f64 * share) as u64).min(*part);
+            *part -= moved_ns;
+            moved_ns
+        });
+        times.running_inside_ns += running_ns + blind_ns;
+        times.blind_inside_ns += blind_ns;
+        times.waiting_inside_ns += preempted_ns;
     }
 
     /// Leaves the time up to here unrecorded, and takes the thread to run.
@@ -227,6 +276,7 @@ impl ThreadTimeAccount {
     /// Hands over the time recorded up to now, and starts afresh.
     pub fn close(&mut self, time_ns: u64) -> ThreadInterval {
         self.advance(time_ns);
+        self.settle();
         let is_blind = self.cpu == CpuState::Unknown;
         ThreadInterval {
             is_window: std::mem::replace(&mut self.began_blind, is_blind) && is_blind,

@@ -14,6 +14,7 @@ pub struct UsageTracker {
     /// Of the threads that were there before they were watched.
     at_first: FxHashMap<u32, UsageCounts>,
     total: UsageCounts,
+    has_missed_thread: bool,
 }
 
 fn counters(task: &Task, stat: &Stat) -> UsageCounts {
@@ -30,9 +31,20 @@ impl UsageTracker {
             .or_insert_with(|| counters(task, stat));
     }
 
-    pub fn end_thread(&mut self, tid: u32, at_last: UsageCounts) {
+    pub fn is_whole(&self) -> bool {
+        !self.has_missed_thread
+    }
+
+    /// Only the probes can read a thread's counters as it ends.
+    pub fn end_thread(&mut self, tid: u32, at_last: Option<UsageCounts>) {
+        self.has_missed_thread |= at_last.is_none();
         let at_first = self.at_first.remove(&tid).unwrap_or_default();
-        for ((total, last), first) in self.total.iter_mut().zip(at_last).zip(at_first) {
+        for ((total, last), first) in self
+            .total
+            .iter_mut()
+            .zip(at_last.into_iter().flatten())
+            .zip(at_first)
+        {
             *total += last.saturating_sub(first);
         }
     }
@@ -46,7 +58,7 @@ impl UsageTracker {
         let tasks = Process::new(pid as i32).and_then(|process| process.tasks());
         for task in tasks.into_iter().flatten().flatten() {
             if let (true, Ok(stat)) = (is_live(task.tid as u32), task.stat()) {
-                self.end_thread(task.tid as u32, counters(&task, &stat));
+                self.end_thread(task.tid as u32, Some(counters(&task, &stat)));
             }
         }
     }

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use crate::job::privileges;
 use anyhow::{Context, Result};
 use kpx_binary::address_space::{AddressSpace, read_memory};
 use kpx_binary::unwind::{FrameRegisters, RED_ZONE, StackSnapshot, Unwinder};
@@ -107,6 +108,8 @@ fn ask_for_sample(tid: i32) -> Result<Option<Sampler>> {
         sample_on: SampleOn::Count(SAMPLE_AFTER.as_nanos() as u64),
         ..Opts::default()
     };
+    // Without root no sample may fall in the kernel.
+    options.exclude.kernel = !privileges::are_met(&privileges::TRACING);
     options.sample_format.user_regs = Some(RegsMask(sampled::MASK));
     options.sample_format.user_stack = Some(Size(SAMPLED_STACK_BYTES));
     let sampler = Counter::new(Software::CpuClock, (Proc(tid as u32), Cpu::ALL), options)
@@ -115,7 +118,9 @@ fn ask_for_sample(tid: i32) -> Result<Option<Sampler>> {
     match sampler {
         Err(error) if error.raw_os_error() == Some(libc::ESRCH) => Ok(None),
         sampler => sampler.map(Some).with_context(|| {
-            format!("cannot sample thread {tid}; run as root, and where perf_event_open is allowed")
+            format!(
+                "cannot sample thread {tid}; use sudo, or have kernel.perf_event_paranoid set to 2"
+            )
         }),
     }
 }

@@ -58,10 +58,10 @@ pub struct PendingLaunch {
 
 impl PendingLaunch {
     /// To be called before the tracer opens files or changes its limits, priority or signals.
-    pub fn fork(words: &[OsString]) -> Result<Self> {
+    pub fn fork(words: &[OsString], variables: Vec<(String, OsString)>) -> Result<Self> {
         let (program, arguments) = words.split_first().context("no command to run")?;
         let mut command = Command::new(program);
-        command.args(arguments);
+        command.args(arguments).envs(variables);
         let caller = SudoUser::find();
         if let Some(user) = caller.and_then(|caller| caller.account.as_ref()) {
             command
@@ -105,10 +105,13 @@ impl PendingLaunch {
         self.pid.as_raw() as u32
     }
 
+    /// It is held if the holder has been started.
     pub fn exec(mut self) -> Result<LaunchedCommand> {
-        seize(self.pid()).context(
-            "cannot hold the command with ptrace; start it yourself, and attach with -p",
-        )?;
+        if HOLDER.get().is_some() {
+            seize(self.pid()).context(
+                "cannot hold the command with ptrace; start it yourself, and attach with -p",
+            )?;
+        }
         self.go.write_all(&[1])?;
         let spawned = self
             .spawner

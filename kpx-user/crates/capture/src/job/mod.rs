@@ -9,3 +9,4 @@ pub mod launch;
 pub(crate) mod launcher;
 pub mod outputs;
 pub mod privileges;
+pub(crate) mod system_call;

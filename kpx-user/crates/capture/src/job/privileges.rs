@@ -35,7 +35,7 @@ const FILES: NeededCapability = need(
     Some(CAP_SYS_ADMIN),
     "to open the files that a job maps",
 );
-pub const INSPECTING: [NeededCapability; 2] = [MEMORY, FILES];
+
 pub const TRACING: [NeededCapability; 5] = [
     need(CAP_BPF, Some(CAP_SYS_ADMIN), "to load the probes"),
     need(
@@ -60,15 +60,13 @@ impl NeededCapability {
     }
 }
 
-pub fn check(needs: &[NeededCapability]) -> Result<()> {
+pub fn are_met(needs: &[NeededCapability]) -> bool {
+    needs.iter().all(NeededCapability::is_met)
+}
+
+pub(crate) fn unmet_names(needs: &[NeededCapability]) -> String {
     let missing = needs.iter().filter(|it| !it.is_met());
-    let names = Vec::from_iter(missing.map(|it| it.capability.to_string()));
-    ensure!(
-        names.is_empty(),
-        "this needs root, or else {}; run kpx-trace with sudo, or see `kpx-trace doctor`",
-        names.join(", ")
-    );
-    Ok(())
+    Vec::from_iter(missing.map(|it| it.capability.to_string())).join(", ")
 }
 
 /// Otherwise a job whose files cannot be opened would look like one that never calls MPI.

@@ -17,6 +17,7 @@ use super::costs::{CallCost, ColdCacheModel, ProbeCosts};
 use super::links::{attach_returning, close_in_background};
 use super::loader::{Probes, TOO_OLD};
 use super::rings::Rings;
+use crate::unprivileged::sample_own_thread;
 
 const BATCHES: usize = 9;
 const CALLS_PER_BATCH: u32 = 40;
@@ -30,6 +31,8 @@ const TRIAL_SAMPLES: u32 = 24;
 const INTERRUPTION: Duration = Duration::from_nanos(700);
 /// A tracepoint has no trap, and does about a tenth of a probed call's work.
 const CALL_TO_TRACEPOINT: u64 = 10;
+/// Nor has perf's record of a switch, and it copies no stack.
+const SAMPLE_TO_SWITCH: u64 = 40;
 const LINK: u16 = 1;
 
 #[cfg(target_arch = "x86_64")]
@@ -104,7 +107,8 @@ pub fn measure(probes: &mut Probes, rings: &mut Rings) -> Result<ProbeCosts> {
     };
     let step_ns = time_calls(stepped_call).saturating_sub(call_ns);
     let entry_ns = time_calls(lone_entry);
-    let sample_ns = time_samples(probes)?;
+    let sample_ns = time_samples(|cpu| probes.start_timer(cpu, TRIAL_PERIOD_NS))?;
+    probes.stop_sampling()?;
 
     probes.forget(pid);
     drain(rings);
@@ -122,6 +126,24 @@ pub fn measure(probes: &mut Probes, rings: &mut Rings) -> Result<ProbeCosts> {
         sample_ns: sample_ns.into(),
         tracepoint_ns: call.total_ns() / CALL_TO_TRACEPOINT,
         cold,
+    })
+}
+
+/// For a tracer that has at most perf events.
+pub fn measure_without_probes(can_sample: bool) -> Result<ProbeCosts> {
+    let sample_ns = can_sample.then(|| time_samples(|_| Ok(sample_own_thread(TRIAL_PERIOD_NS)?)));
+    let sample_ns = u64::from(sample_ns.transpose()?.unwrap_or(0));
+    Ok(ProbeCosts {
+        call: CallCost::default(),
+        entry_ns: 0,
+        step_ns: 0,
+        sample_ns,
+        tracepoint_ns: sample_ns / SAMPLE_TO_SWITCH,
+        cold: ColdCacheModel {
+            warm_steps_ns: 1.0,
+            cold_steps_ns: 1.0,
+            ratio: 1.0,
+        },
     })
 }
 
@@ -183,19 +205,19 @@ fn time_spaced_calls(callee: extern "C" fn(), mut between: impl FnMut(usize)) ->
     median((0..SPACED_CALLS).map(call).collect())
 }
 
-fn time_samples(probes: &mut Probes) -> Result<u32> {
+/// `start` samples the tracer on a CPU, at least until its result is dropped.
+fn time_samples<T>(start: impl FnOnce(u32) -> Result<T>) -> Result<u32> {
     // A timer that follows the thread would slow every switch on the host for a second afterwards.
     let (myself, cpu) = (Pid::from_raw(0), sched_getcpu()?);
     let (allowed, mut here) = (sched_getaffinity(myself)?, CpuSet::new());
     here.set(cpu)?;
     sched_setaffinity(myself, &here)?;
-    probes.start_timer(cpu as u32, TRIAL_PERIOD_NS)?;
+    let _timer = start(cpu as u32)?;
     let mut last = Instant::now();
     let sample_ns = typical_interruption_ns(std::iter::repeat_with(|| {
         let before = std::mem::replace(&mut last, Instant::now());
         last - before
     }));
-    probes.stop_sampling()?;
     sched_setaffinity(myself, &allowed)?;
     Ok(sample_ns)
 }

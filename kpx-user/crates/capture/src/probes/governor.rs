@@ -121,6 +121,8 @@ pub struct Shedding {
     pub whole_groups: BTreeSet<LinkGroup>,
     /// `MPI_Pcontrol` was hot, and is never probed again: a part of its calls would tell nothing.
     pub pcontrol_off: bool,
+    /// The tracer has no way to see the scheduler.
+    pub lacks_scheduler: bool,
 }
 
 impl Shedding {
@@ -128,6 +130,7 @@ impl Shedding {
         self.hot_probes_off && self.hot.contains(&function)
             || self.whole_groups.contains(&function.group())
             || self.pcontrol_off && function.is_pcontrol()
+            || self.lacks_scheduler && function == ProbeId::SCHEDULER
     }
 
     pub fn shed(&self) -> impl Iterator<Item = ProbeId> {
@@ -392,6 +395,7 @@ impl Governor {
             hot_probes_off: true,
             whole_groups,
             pcontrol_off: before.pcontrol_off || drops_pcontrol,
+            lacks_scheduler: before.lacks_scheduler,
         };
         (self.changed, self.is_window) = (self.reviewed, false);
     }

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::Result;
-use kpx_records::host_check::{Check, Cost, HostCheck, Status};
+use kpx_records::host_check::{Check, Cost, HostCheck, Level, Status};
 
 use super::calibration;
 use super::costs::ProbeCosts;
@@ -13,7 +13,10 @@ use super::loader::{Probes, online_cpus};
 use super::pmu::{self, PmuSamplers};
 use super::usercopy_bug;
 use super::watchpoint::Watchpoint;
-use crate::job::privileges::{OTHER_USERS, TRACING};
+use crate::job::privileges::{self, OTHER_USERS, TRACING};
+use crate::recorder::library;
+use crate::unprivileged::check_perf_events;
+use kpx_records::KernelSource;
 
 const LOCKDOWN: &str = "/sys/kernel/security/lockdown";
 const PTRACE_SCOPE: &str = "/proc/sys/kernel/yama/ptrace_scope";
@@ -51,21 +54,77 @@ fn can_trace(checks: &[Check]) -> bool {
     checks.iter().all(|it| it.status != Status::Missing)
 }
 
-pub fn examine(without: &[Feature], allow_unsafe_kernel: bool) -> Result<HostCheck> {
-    let mut checks = Vec::from(rights());
-    checks.extend(kernel_settings(without));
-    checks.push(user_copies(without, allow_unsafe_kernel));
-    let costs = can_trace(&checks).then(|| try_probes(without, &mut checks));
-    if can_trace(&checks) {
-        checks.extend([watchpoints(), memory_events()]);
+/// The best that the tracer's rights allow.
+pub fn kernel_source(without: &[Feature]) -> KernelSource {
+    if privileges::are_met(&TRACING) && !without.contains(&Feature::Bpf) {
+        KernelSource::Probes
+    } else if !without.contains(&Feature::PerfEvents) && check_perf_events().is_ok() {
+        KernelSource::PerfEvents
+    } else {
+        KernelSource::Totals
     }
+}
+
+pub fn examine(without: &[Feature], allow_unsafe_kernel: bool) -> Result<HostCheck> {
+    let (mut checks, source, mut costs) = (Vec::from(rights()), kernel_source(without), None);
+    if source == KernelSource::Probes {
+        checks.extend(kernel_settings(without));
+        checks.push(user_copies(without, allow_unsafe_kernel));
+        costs = can_trace(&checks).then(|| try_probes(without, &mut checks));
+        if can_trace(&checks) {
+            checks.extend([watchpoints(), memory_events()]);
+        }
+    } else {
+        checks.extend(without_root(source));
+    }
+    checks.push(PassedCheck("recorder", "launched jobs can be given it").or(
+        Status::Limited,
+        library::for_launch().err().map(|it| format!("{it:#}")),
+        "set XDG_CACHE_HOME to a folder from which programs may run",
+    ));
     Ok(HostCheck {
         schema: 1,
         kernel: nix::sys::utsname::uname()?.release().display().to_string(),
         can_trace: can_trace(&checks),
         checks,
         cost: costs.flatten().as_ref().map(cost_of),
+        levels: levels(source),
     })
+}
+
+fn levels(in_use: KernelSource) -> Vec<Level> {
+    let level = |source, name, needs, gives| Level {
+        name,
+        in_use: source == in_use,
+        needs,
+        gives,
+    };
+    vec![
+        level(
+            KernelSource::Probes,
+            "probes",
+            "root or the capabilities",
+            "everything, on any running job",
+        ),
+        level(
+            KernelSource::PerfEvents,
+            "perf_events",
+            "kernel.perf_event_paranoid at 2 or less",
+            "efficiency, the profile and MPI time on one's own jobs, and counts, bytes and waits where they carry the recorder; no TCP, --count or --memory, and nobody is named for a preemption or a lock",
+        ),
+        level(
+            KernelSource::Totals,
+            "recorder",
+            "no right at all",
+            "calls, call sites, traffic and waits where a job carries the recorder, and time on a CPU; no profile",
+        ),
+    ]
+}
+
+fn without_root(source: KernelSource) -> [Check; 2] {
+    let is_restricted = std::fs::read_to_string(PTRACE_SCOPE).is_ok_and(|it| it.trim() != "0");
+    [ PassedCheck("perf_events", "one's own threads can be sampled").or(Status::Limited, (source == KernelSource::Totals).then_some("nothing can be sampled"), "have kernel.perf_event_paranoid set to 2, and perf_event_open allowed in any container"),
+   PassedCheck("ptrace", "one's own jobs' memory can be read").or(Status::Limited, is_restricted.then_some("Yama may hide what a blocked thread waits for, and Python's lines"), "launch the job with kpx-trace, or have kernel.yama.ptrace_scope set to 0") ]
 }
 
 fn rights() -> [Check; 2] {
@@ -74,9 +133,8 @@ fn rights() -> [Check; 2] {
     let all = TRACING.map(|it| it.capability.to_string().to_lowercase());
     let other = OTHER_USERS.capability;
     [
-        PassedCheck("capabilities", "all that tracing needs").or(
-            Status::Missing,
-            (!unmet.is_empty()).then(|| format!("kpx needs {}", unmet.join(", "))),
+        PassedCheck("capabilities", "all that the probes need").or( Status::Limited,
+            (!unmet.is_empty()).then(|| format!("the probes need {}", unmet.join(", "))),
             &format!("use sudo, or have root run `setcap {}=ep` on a kpx-trace that only analysts can execute", all.join(",")),
         ),
         PassedCheck("other_users", "any user's job can be traced").or(

@@ -39,6 +39,9 @@ pub enum Feature {
     SocketTracepoints,
     /// Without it, sampling can freeze the host.
     UsercopyFix,
+    /// The right to load probes, and that to open perf events.
+    Bpf,
+    PerfEvents,
 }
 
 /// The inode of the tracer's pid namespace; 0 for the initial one.

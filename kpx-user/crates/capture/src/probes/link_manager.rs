@@ -167,7 +167,7 @@ impl LinkManager {
         let returning = link_plan::returning_functions(&wanted);
         let ranks = targets
             .iter()
-            .filter(|target| target.library.is_some())
+            .filter(|target| target.probed_library().is_some())
             .count() as u32;
         for (target, keys) in targets.iter_mut().zip(wanted) {
             target.settings.gates.fill(0);
@@ -266,8 +266,7 @@ impl LinkManager {
     fn admit_libraries(&mut self, probes: &Probes, targets: &[&mut ProbeTarget]) {
         for target in targets {
             let Some(library) = target
-                .library
-                .as_ref()
+                .probed_library()
                 .filter(|library| !self.libraries.contains_key(&library.object.id))
             else {
                 continue;

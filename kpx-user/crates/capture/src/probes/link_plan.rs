@@ -80,7 +80,7 @@ pub fn wanted_links(target: &ProbeTarget, shedding: &Shedding, rules: LinkRules)
         }
     };
     let own = Some(target.pid);
-    if let Some(library) = &target.library {
+    if let Some(library) = target.probed_library() {
         let pid = own.filter(|_| rules.sharing != Sharing::Shared);
         for &(function, _) in &library.functions {
             if let Ok(kind) = kind_for(target, function, rules) {

@@ -246,7 +246,12 @@ impl Probes {
         let wakes = self.ebpf.take_map("WAKES").context("no WAKES")?;
         let lasting = self.tracepoints.iter().filter(|it| it.0.is_none());
         let lasting = lasting.filter_map(|it| Some(it.2.as_ref()?.as_raw_fd()));
-        lease::begin(wakes.try_into()?, lasting, self.are_classic(), has_budget);
+        lease::begin(
+            Some(wakes.try_into()?),
+            lasting,
+            self.are_classic(),
+            has_budget,
+        );
         Ok(())
     }
 

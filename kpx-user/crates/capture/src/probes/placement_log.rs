@@ -83,8 +83,7 @@ impl PlacementLog {
     /// The MPI functions for which no link is even planned.
     pub fn unplanned(&mut self, target: &ProbeTarget, rules: LinkRules) {
         let Some(library) = target
-            .library
-            .as_ref()
+            .probed_library()
             .filter(|_| log_enabled!(Level::Info))
         else {
             return;

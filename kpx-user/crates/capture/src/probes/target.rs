@@ -19,6 +19,8 @@ pub struct ProbeTarget {
     pub library: Option<Arc<Library>>,
     /// What the library's addresses are shifted by in this process.
     pub library_bias: u64,
+    /// The recorder sees its calls, so the library needs no probes.
+    pub is_recorded: bool,
     pub loader: Option<Arc<Object>>,
     pub counters: Vec<Arc<CounterSite>>,
     pub runtime_entries: Vec<Arc<CounterSite>>,
@@ -40,6 +42,7 @@ impl ProbeTarget {
             pid,
             library: None,
             library_bias: 0,
+            is_recorded: false,
             loader: None,
             counters: Vec::new(),
             runtime_entries: Vec::new(),
@@ -50,6 +53,10 @@ impl ProbeTarget {
             settings,
             costs: Vec::new(),
         }
+    }
+
+    pub fn probed_library(&self) -> Option<&Arc<Library>> {
+        self.library.as_ref().filter(|_| !self.is_recorded)
     }
 
     pub fn has_probes(&self) -> bool {

@@ -3,14 +3,7 @@
 use kpx_binary::accessors::HandleRepresentation;
 use kpx_binary::image::Image;
 
-/// What a completed receive's status says.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Status {
-    pub source: i32,
-    pub tag: i32,
-    pub bytes: u64,
-    pub cancelled: bool,
-}
+use kpx_common::status::StatusLayout;
 
 /// A predefined handle.
 #[derive(Clone, Copy, Debug)]
@@ -38,8 +31,9 @@ pub struct Abi {
     pub describes_exchanges: bool,
     /// Starts the names of the variables to which predefined handles point.
     pub predefined_prefix: Option<&'static str>,
-    /// Takes a status as 32-bit words.
-    pub status: fn(&[u32]) -> Option<Status>,
+    pub status: StatusLayout,
+    /// What `MPI_Topo_test` answers for a grid, and for a graph that is not distributed.
+    pub topologies: [i32; 2],
 }
 
 /// The text in a `char[]` variable.

@@ -18,7 +18,7 @@ pub enum Role {
     Core,
     /// A part of the implementation, which may call the C functions for its own ends.
     Component,
-    /// Calls the C functions on the program's behalf: another language's binding, or a PMPI tool.
+    /// Calls the C functions on the program's behalf: another language's binding, a PMPI tool, or the recorder.
     Binding,
     Program,
 }
@@ -49,6 +49,10 @@ pub(crate) fn is_fortran_binding(object: &Object) -> bool {
         .any(|prefix| name.starts_with(prefix))
 }
 
+pub(crate) fn is_recorder(object: &Object) -> bool {
+    object.name().starts_with(crate::recorder::library::NAME)
+}
+
 pub fn role(object: &Object) -> Role {
     let image = &object.image;
     let symbols = image.symbols_starting(&["MPI_", "PMPI_", PYTHON_BINDING]);
@@ -70,7 +74,11 @@ pub fn role(object: &Object) -> Role {
         }
     } else if named(&COMPONENT_PREFIXES) {
         Role::Component
-    } else if is_fortran_binding(object) || named(&CXX_PREFIXES) || defines(PYTHON_BINDING) {
+    } else if is_recorder(object)
+        || is_fortran_binding(object)
+        || named(&CXX_PREFIXES)
+        || defines(PYTHON_BINDING)
+    {
         Role::Binding
     } else if !["MPI_Init", "MPI_Finalize", "mpi_init_"]
         .into_iter()

@@ -301,7 +301,15 @@ impl Mpi {
             return Callee::Call(call);
         }
         // An entry point that left by a tail jump has no frame, but its caller's code names it.
-        let caller = frames.get(outermost + 1).copied();
+        let is_recorders = |&it: &u64| {
+            space
+                .locate(it)
+                .is_some_and(|it| library::is_recorder(&it.object))
+        };
+        let caller = frames[outermost + 1..]
+            .iter()
+            .copied()
+            .find(|it| !is_recorders(it));
         let named = caller.map_or(Callee::Unknown, |caller| self.callee(space, caller));
         if named != Callee::Unknown {
             return named;

@@ -3,7 +3,9 @@
 use kpx_binary::accessors::HandleRepresentation;
 use kpx_binary::image::Image;
 
-use super::abi::{Abi, Predefined, Status, text_of, with_version};
+use kpx_common::status::StatusLayout;
+
+use super::abi::{Abi, Predefined, text_of, with_version};
 
 pub const ABI: Abi = Abi {
     handles: HandleRepresentation::Integers,
@@ -19,19 +21,9 @@ pub const ABI: Abi = Abi {
     no_op: Predefined::Value(0x5800_000e),
     describes_exchanges: false,
     predefined_prefix: None,
-    status,
+    status: StatusLayout::MPICH,
+    topologies: [2, 1],
 };
-
-pub fn status(words: &[u32]) -> Option<Status> {
-    let &[low, high_and_cancelled, source, tag] = words.first_chunk()?;
-    let bytes = u64::from(high_and_cancelled >> 1) << 32 | u64::from(low);
-    Some(Status {
-        source: source as i32,
-        tag: tag as i32,
-        bytes,
-        cancelled: high_and_cancelled & 1 != 0,
-    })
-}
 
 /// A shared library exports the first, and a static link keeps the second.
 pub fn is_implemented_by(image: &Image) -> bool {

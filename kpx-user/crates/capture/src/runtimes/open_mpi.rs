@@ -3,7 +3,9 @@
 use kpx_binary::accessors::HandleRepresentation;
 use kpx_binary::image::Image;
 
-use super::abi::{Abi, Predefined, Status, text_of, with_version};
+use kpx_common::status::StatusLayout;
+
+use super::abi::{Abi, Predefined, text_of, with_version};
 
 /// From version 6 this is in a library of its own, with the predefined objects.
 const START: &str = "ompi_mpi_init";
@@ -22,20 +24,9 @@ pub const ABI: Abi = Abi {
     no_op: Predefined::AddressOf("ompi_mpi_op_no_op"),
     describes_exchanges: true,
     predefined_prefix: Some("ompi_mpi_"),
-    status,
+    status: StatusLayout::OPEN_MPI,
+    topologies: [1, 2],
 };
-
-fn status(words: &[u32]) -> Option<Status> {
-    let &[source, tag, _error, cancelled, low, high] = words.first_chunk()?;
-    let bytes = u64::from(high) << 32 | u64::from(low);
-    Some(Status {
-        source: source as i32,
-        tag: tag as i32,
-        bytes,
-        // MPI-IO leaves the flag uninitialised.
-        cancelled: cancelled != 0 && bytes == 0,
-    })
-}
 
 pub fn is_implemented_by(image: &Image) -> bool {
     (image.symbols_starting(&[START]).iter()).any(|it| it.0 == START)

@@ -5,8 +5,10 @@ use kpx_binary::accessors::HandleRepresentation;
 use kpx_binary::image::Image;
 use kpx_common::handles::standard;
 
-use super::abi::{Abi, Predefined, Status};
-use super::{mpich, open_mpi};
+use kpx_common::status::StatusLayout;
+
+use super::abi::{Abi, Predefined};
+use super::open_mpi;
 
 pub const OF_ANOTHER: Abi = Abi {
     handles: HandleRepresentation::Pointers,
@@ -22,7 +24,8 @@ pub const OF_ANOTHER: Abi = Abi {
     no_op: Predefined::Value(0x3d),
     describes_exchanges: false,
     predefined_prefix: None,
-    status: |_| None,
+    status: StatusLayout::UNKNOWN,
+    topologies: [211, 212],
 };
 
 pub const OF_OPEN_MPI: Abi = Abi {
@@ -33,14 +36,9 @@ pub const OF_OPEN_MPI: Abi = Abi {
 
 pub const OF_MPICH: Abi = Abi {
     handles: HandleRepresentation::PointersToIntegers,
-    status: mpich_status,
+    status: StatusLayout::STANDARD_MPICH,
     ..OF_ANOTHER
 };
-
-fn mpich_status(words: &[u32]) -> Option<Status> {
-    let &[source, tag, _error, low, high] = words.first_chunk()?;
-    mpich::status(&[low, high, source, tag])
-}
 
 /// The second sign is for MPICH linked statically.
 pub fn is_offered_by(image: &Image) -> bool {

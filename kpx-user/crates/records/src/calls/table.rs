@@ -1,5 +1,6 @@
 //! The MPI calls that kpx probes. Probes, decoding and screening all derive from this table.
-//! Arguments after the last one of interest are left out, and so are trivial calls.
+//! Trivial calls are left out. So are the arguments after the last one of interest, in a call that has
+//! at most six.
 
 use crate::calls::Argument::{
     self, Comm, Count, Dest, Flag, HandleIn, HandleOut, Index, Indices, Length, Op, Partitions,
@@ -360,12 +361,17 @@ impl CallTable {
             Blocking,
             &[&[X; 3], &[Comm, HandleOut]],
         );
-        self.add("Comm_spawn", make, Blocking, &[&[X; 5], &[Comm, HandleOut]]);
+        self.add(
+            "Comm_spawn",
+            make,
+            Blocking,
+            &[&[X; 5], &[Comm, HandleOut, X]],
+        );
         self.add(
             "Comm_spawn_multiple",
             make,
             Blocking,
-            &[&[X; 6], &[Comm, HandleOut]],
+            &[&[X; 6], &[Comm, HandleOut, X]],
         );
         self.add("Comm_join", make, Blocking, &[&[X, HandleOut]]);
         self.add(
@@ -397,13 +403,13 @@ impl CallTable {
             "Fetch_and_op",
             OneSided,
             Blocking,
-            &[&[X, X, Type, Dest, X, Op]],
+            &[&[X, X, Type, Dest, X, Op, X]],
         );
         self.add(
             "Compare_and_swap",
             OneSided,
             Blocking,
-            &[&[X, X, X, Type, Dest]],
+            &[&[X, X, X, Type, Dest, X, X]],
         );
         let windows =
             "Win_create Win_allocate Win_allocate_shared Win_create_dynamic Win_free Win_fence

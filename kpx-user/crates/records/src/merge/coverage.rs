@@ -7,6 +7,7 @@ use crate::Coverage;
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum ShedProbe {
     Call(u32),
+    Timing(u32),
     Counter(u32),
     Scheduler,
     Network,
@@ -34,6 +35,7 @@ fn probes(change: &Coverage) -> Vec<ShedProbe> {
         (change.shed_allocations, ShedProbe::Allocations),
     ];
     (change.shed_calls.iter().copied().map(ShedProbe::Call))
+        .chain(change.untimed_calls.iter().copied().map(ShedProbe::Timing))
         .chain(change.shed_counters.iter().copied().map(ShedProbe::Counter))
         .chain(families.into_iter().filter(|it| it.0).map(|it| it.1))
         .collect()
@@ -60,6 +62,7 @@ impl MergedCoverage {
             for (probe, _) in self.shed.iter().filter(|it| *it.1 > 0) {
                 match *probe {
                     ShedProbe::Call(call) => all.shed_calls.push(call),
+                    ShedProbe::Timing(call) => all.untimed_calls.push(call),
                     ShedProbe::Counter(counter) => all.shed_counters.push(counter),
                     ShedProbe::Scheduler => all.shed_scheduler = true,
                     ShedProbe::Network => all.shed_network = true,

@@ -7,7 +7,13 @@ pub fn translate_times(record: &mut Content, clock: &impl Fn(u64) -> u64) {
     let map = |time_ns: &mut u64| *time_ns = clock(*time_ns);
     match record {
         Content::Header(it) => map(&mut it.start_ns),
-        Content::Interval(it) => [&mut it.from_ns, &mut it.to_ns].into_iter().for_each(map),
+        Content::Interval(it) => {
+            let dropped =
+                (it.dropped_calls.iter_mut()).flat_map(|it| [&mut it.from_ns, &mut it.to_ns]);
+            dropped
+                .chain([&mut it.from_ns, &mut it.to_ns])
+                .for_each(map);
+        }
         Content::Birth(it) => [&mut it.from_ns, &mut it.to_ns].into_iter().for_each(map),
         Content::MemorySamples(it) => map(&mut it.start_ns),
         Content::Mark(it) => map(&mut it.time_ns),

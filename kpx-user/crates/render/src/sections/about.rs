@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use kpx_analysis::figure::ReportPart;
-use kpx_analysis::report::{Method, Overhead, Report};
+use kpx_analysis::report::{Method, Overhead, Report, Source};
 use kpx_records::wording::{count, percent, plain, seconds};
 
 use crate::document::rich_text::Heading;
@@ -58,6 +58,13 @@ pub fn caveats(report: &Report, most_warnings: usize, hint: &str) -> Vec<Block> 
 
 /// What the marks in a table of calls mean.
 pub fn key_to_calls(report: &Report) -> String {
+    if matches!(
+        report.call_source(),
+        Some(Source::Recorder | Source::Samples)
+    ) && report.gaps.is_none()
+    {
+        return "~ is an estimate from samples, with its 95% interval.".to_owned();
+    }
     let least = report.shed.iter().map(|it| it.share).reduce(f64::min);
     let least = least.map(|it| format!(", as little as {} of the run", percent(it)));
     format!(
@@ -79,6 +86,7 @@ fn weaknesses(report: &Report) -> Option<String> {
         return None;
     }
     let shed = |part: ReportPart| part.basis(report).filter(|it| it.method == Method::Windows);
+    let is_recorded = report.call_source() == Some(Source::Recorder);
     let calls = match &report.shed[..] {
         [] => None,
         [only] => Some((only.call.clone(), only.share)),
@@ -87,10 +95,12 @@ fn weaknesses(report: &Report) -> Option<String> {
             all.iter().map(|it| it.share).fold(1.0, f64::min),
         )),
     };
+    let kept = calls.as_ref().filter(|_| is_recorded).map(|(name, share)| format!("Counts and bytes are exact. To limit its cost, kpx kept single calls of {name} for {}{} of the time, so waits are estimates (~).", if report.shed.len() > 1 { "as little as " } else { "" }, percent(*share)));
+    let calls = calls.filter(|_| !is_recorded);
     let switches = shed(ReportPart::Scheduler).map(|it| ("the scheduler".to_owned(), it.coverage));
     let (names, shares): (Vec<_>, Vec<_>) = calls.into_iter().chain(switches).unzip();
     let probed = shares.into_iter().reduce(f64::min).map(|least| {
-        let as_little = if report.shed.len().max(names.len()) > 1 { "as little as " } else { "" };
+        let as_little = if names.len() > 1 || !is_recorded && report.shed.len() > 1 { "as little as " } else { "" };
         format!(
             "To limit its cost, kpx probed {} for {as_little}{} of the time (~ is an estimate, ≥ a lower bound).",
             names.join(" and "),
@@ -106,11 +116,18 @@ fn weaknesses(report: &Report) -> Option<String> {
             let [cost, budget] = [estimated, budget].map(percent);
             format!("Tracing cost {cost}, over its budget of {budget}.")
         });
-    let cure = (probed.is_some() && cost.is_none()).then(|| "--exact probes all.".to_owned());
+    let cure = match cost {
+        None if kept.is_some() => Some("--exact keeps all.".to_owned()),
+        None => probed.as_ref().map(|_| "--exact probes all.".to_owned()),
+        Some(_) => (is_recorded && report.overhead.probes > estimated / 2.0).then(|| {
+            "Counting the calls takes most of that; --recorder never samples them instead."
+                .to_owned()
+        }),
+    };
     let samples = report.samples.count;
     let is_rough = (1..FEW_SAMPLES).contains(&samples);
     let rough = is_rough.then(|| format!("Estimates (~) are rough, from a sample of {samples}."));
-    let sentences = Vec::from_iter([probed, cure, cost, rough].into_iter().flatten());
+    let sentences = Vec::from_iter([kept, probed, cost, cure, rough].into_iter().flatten());
     (!sentences.is_empty()).then(|| sentences.join(" "))
 }
 
@@ -121,11 +138,15 @@ fn notes(report: &Report) -> Vec<String> {
         return warnings.chain([origin.to_owned()]).collect();
     }
     let mut notes = vec![cost_note(&report.overhead)];
+    notes.extend(source_note(report));
     if !report.shed.is_empty() {
         let calls = report.shed.iter();
         let calls = calls.map(|shed| format!("{} {}", shed.call, percent(shed.share)));
-        notes.push(format!(
-            "To limit the cost, these were probed for only a part of the time: {}. --exact probes every call.",
+        let (what, cure) = match report.call_source() {
+            Some(Source::Recorder) => ("were all counted, but kept as single calls", "keeps"),
+            _ => ("were probed", "probes"),
+        };
+        notes.push(format!("To limit the cost, these {what} for only a part of the time: {}. --exact {cure} every call.",
             Vec::from_iter(calls).join(", ")
         ));
     }
@@ -140,11 +161,13 @@ fn notes(report: &Report) -> Vec<String> {
         0 => String::new(),
         some => format!("; {} had their stacks cut short", count(some)),
     };
-    notes.push(format!(
-        "{} samples, one for each {} on a CPU{cut_short}.",
-        count(samples.count),
-        seconds(samples.period_s),
-    ));
+    notes.extend(ReportPart::Functions.basis(report).map(|_| {
+        format!(
+            "{} samples, one for each {} on a CPU{cut_short}.",
+            count(samples.count),
+            seconds(samples.period_s)
+        )
+    }));
     // Where only some calls lack them, the cost hardly changes.
     let mut without = (report.ranks.iter()).filter(|it| it.return_probes == Some("none"));
     notes.extend(without.find_map(|rank| {
@@ -155,6 +178,37 @@ fn notes(report: &Report) -> Vec<String> {
     }));
     notes.extend(warnings);
     notes
+}
+
+fn source_note(report: &Report) -> Option<String> {
+    let ranks = |source| {
+        report
+            .ranks
+            .iter()
+            .filter(|it| it.call_source == Some(source))
+            .count()
+    };
+    let sources = [
+        (Source::Recorder, "the recorder"),
+        (Source::Probes, "probes"),
+        (Source::Samples, "samples alone"),
+    ];
+    let used = Vec::from_iter(
+        sources
+            .map(|(source, name)| (name, ranks(source)))
+            .into_iter()
+            .filter(|it| it.1 > 0),
+    );
+    let how = match used[..] {
+        [] => return None,
+        [(only, _)] => only.to_owned(),
+        _ => Vec::from_iter(
+            used.iter()
+                .map(|(name, ranks)| format!("{name} in {} of the ranks", count(*ranks as u64))),
+        )
+        .join(", and by "),
+    };
+    Some(format!("MPI calls were seen by {how}."))
 }
 
 fn cost_note(overhead: &Overhead) -> String {

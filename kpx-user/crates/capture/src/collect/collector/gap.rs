@@ -51,7 +51,8 @@ impl Collector {
             process.end_gap(to_ns, &mut self.out);
         }
         self.end_gap(to_ns);
-        (self.out).put(Content::Coverage(self.control.coverage(to_ns)));
+        self.wake_recorders();
+        self.put_coverage(monotonic_ns());
         (self.out.sink).flush(self.meter.progress(&self.header, to_ns));
         false
     }
@@ -73,6 +74,10 @@ impl Collector {
         self.out.warn(WARNING.to_owned());
         while self.drain() {}
         (self.table).note_losses(from_ns, &mut self.control.probes, &mut self.out);
+        self.put_recorders_to_sleep();
+        self.table
+            .iter_mut()
+            .for_each(|it| it.interrupt_recorder(&mut self.out));
         self.end_intervals_in_gap(from_ns);
         // Just before, so that it shows in a window that ends at the gap.
         let nothing = self.nothing_probed(from_ns - 1);
@@ -97,8 +102,10 @@ impl Collector {
     /// Libraries were loaded unannounced, so every process is screened again first.
     fn place_anew(&mut self) {
         self.control.links.close_all();
-        self.control.probes.remove_tracepoints();
-        self.control.probes.stop_sampling().ok();
+        if let Some(probes) = &mut self.control.probes {
+            probes.remove_tracepoints();
+            probes.stop_sampling().ok();
+        }
         self.end_intervals_in_gap(monotonic_ns());
         for process in self.table.iter_mut() {
             self.scanner.examine(process, &mut self.out);
@@ -106,7 +113,9 @@ impl Collector {
         self.follow_code();
         self.sync_links();
         self.control.sync_tracepoints(&mut self.out);
-        if let Err(error) = (self.control.probes).start_sampling(self.header.sample_period_ns) {
+        if let Some(Err(error)) =
+            (self.control.probes.as_mut()).map(|it| it.start_sampling(self.header.sample_period_ns))
+        {
             self.out.warn(format!("{error:#}"));
         }
         self.drain();
@@ -117,6 +126,7 @@ impl Collector {
         Coverage {
             shed_calls: (1..self.header.call_names.len() as u32).collect(),
             shed_counters: probes.filter_map(ProbeId::counter).collect(),
+            untimed_calls: Vec::new(),
             shed_network: true,
             shed_forks: true,
             shed_allocations: true,

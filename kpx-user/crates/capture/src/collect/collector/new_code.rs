@@ -21,8 +21,16 @@ impl Collector {
         self.scanner.follow_loads(&mut self.table, &mut self.out);
         while let Some(outcome) = self.scanner.conclude(&mut self.table, &mut self.out) {
             self.control.probes_stale |= outcome.probes_stale;
+            let pids = outcome.new_ranks.iter().map(|it| it.0);
+            pids.for_each(|pid| self.choose_call_source(pid));
             if !self.has_begun() {
                 return;
+            }
+            let follows_pcontrol = self.table.follows_pcontrol();
+            for &pid in &outcome.scanned {
+                self.table
+                    .get_mut(pid)
+                    .inspect(|it| it.reconfigure_recorder(follows_pcontrol));
             }
             if self.control.probes_stale {
                 self.sync_links();
@@ -60,12 +68,11 @@ impl Collector {
         process.mark(mark::Kind::MpiProbed, now_ns, &mut self.out);
         // A script's serial tools can map MPI too, and lose at most an `MPI_Init` of their own.
         let is_tool = process.hold.is_followed && process.record.world_rank.is_none();
-        if !process.hold.at_loads
-            && !is_tool
-            && !std::mem::replace(&mut self.has_warned_of_late_load, true)
-        {
+        let is_held = process.hold.at_loads
+            || process.carries_recorder() && self.recorders.expects_greetings();
+        if !is_held && !is_tool && !std::mem::replace(&mut self.has_warned_of_late_load, true) {
             let blind_ms = (now_ns - since_ns.unwrap_or(now_ns).min(now_ns)) as f64 / 1e6;
-            self.out.warn(format!("MPI was loaded after the attach, which leaves a blind interval until its probes are live: {blind_ms:.0} ms in process {pid}"));
+            self.out.warn(format!("MPI was loaded after the attach, which leaves a blind interval until its calls are seen: {blind_ms:.0} ms in process {pid}"));
         }
     }
 
@@ -109,7 +116,8 @@ impl Collector {
 
             if process.hold.release() {
                 self.scanner.plan_loads(process, now_ns);
-                self.control.probes.configure(pid, &process.target.settings);
+                (self.control.probes.iter_mut())
+                    .for_each(|it| it.configure(pid, &process.target.settings));
             }
         }
         process.hold.is_followed

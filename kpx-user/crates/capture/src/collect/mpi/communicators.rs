@@ -5,6 +5,7 @@
 //! already in the ring, so a reading is withdrawn when an earlier free turns up.
 
 use kpx_binary::accessors::{Group, Neighbours};
+use kpx_common::events::decode;
 use kpx_common::handles::Shape;
 use kpx_records::calls::Argument;
 use kpx_records::{ANY, Birth, Communicator, Content, Membership, RecordSink};
@@ -23,6 +24,8 @@ const MOST_READ_WHOLE: u32 = 64;
 /// names a peer is read regardless, or that message would have none.
 const READINGS_AT_ONCE: u32 = 128;
 const READINGS_PER_INTERVAL: u32 = 8;
+/// More than any MPI has at a time.
+const MOST_LISTED: usize = 1 << 17;
 
 #[derive(Default)]
 struct KnownCommunicator {
@@ -36,6 +39,8 @@ struct KnownCommunicator {
     asked: Option<FxHashSet<u32>>,
     /// Its members are still to be read.
     is_postponed: bool,
+    /// They were taken from the recorder.
+    is_listed: bool,
 }
 
 enum CommunicatorRecord {
@@ -51,6 +56,8 @@ pub struct Communicators {
     readings: u32,
     /// While the budget is spent, only the communicators of messages are read.
     pub is_paused: bool,
+    /// By handle: the members as the recorder has last listed them, which no free can put in doubt.
+    listed: FxHashMap<u64, Membership>,
     /// Yet to be written.
     unwritten: Vec<CommunicatorRecord>,
 }
@@ -128,7 +135,17 @@ impl Communicators {
     ) -> Option<()> {
         let known = self.by_handle.get_mut(&handle)?;
         std::mem::take(&mut known.is_postponed).then_some(())?;
-        let members = read_members([handle, world?], shape, code)?;
+        let listed = self.listed.get(&handle).map(|it| Membership {
+            communicator: known.id,
+            ..it.clone()
+        });
+        known.is_listed = listed.is_some();
+        self.unwritten
+            .extend(listed.map(CommunicatorRecord::Members));
+        let members = match known.is_listed {
+            true => read_context([handle, world?], code)?,
+            false => read_members([handle, world?], shape, code)?,
+        };
         known.read_ns = monotonic_ns();
         known.asked = (peer_count(shape) > MOST_READ_WHOLE).then(FxHashSet::default);
         self.unwritten.push(CommunicatorRecord::Members(Membership {
@@ -153,6 +170,26 @@ impl Communicators {
             ..Membership::default()
         }));
         Some(())
+    }
+
+    /// Takes a handle, and then the world ranks of its rank 0 and of its peers, if those are known.
+    pub fn take_members(&mut self, bytes: &[u8]) {
+        let (handle, ranks) = bytes.split_at(bytes.len().min(8));
+        let ranks = ranks
+            .chunks_exact(4)
+            .map(|it| u32::try_from(decode::<i32>(it)).ok());
+        match ranks.collect::<Option<Vec<u32>>>().as_deref() {
+            Some([leader, peers @ ..]) if self.listed.len() < MOST_LISTED => {
+                let members = Membership {
+                    leader: Some(*leader),
+                    peer: (0..peers.len() as u32).collect(),
+                    world_rank: peers.to_vec(),
+                    ..Membership::default()
+                };
+                self.listed.insert(decode(handle), members);
+            }
+            _ => drop(self.listed.remove(&decode(handle))),
+        }
     }
 
     fn may_read(&mut self) -> bool {
@@ -196,6 +233,7 @@ impl Communicators {
 
     /// Returns the id that the handle had.
     pub fn freed(&mut self, handle: u64) -> u32 {
+        self.listed.remove(&handle);
         self.by_handle.remove(&handle).map_or(0, |known| known.id)
     }
 
@@ -210,6 +248,13 @@ impl Communicators {
                 communicator: known.id,
                 withdrawn: true,
                 ..Membership::default()
+            }));
+            let listed = self.listed.get(&handle).filter(|_| known.is_listed);
+            self.unwritten.extend(listed.map(|it| {
+                CommunicatorRecord::Members(Membership {
+                    communicator: known.id,
+                    ..it.clone()
+                })
             }));
         }
     }
@@ -263,6 +308,15 @@ fn peer_count(shape: Shape) -> u32 {
         Group::Remote => shape.remote_size as u32,
         Group::Local => shape.size as u32,
     }
+}
+
+fn read_context([handle, world]: [u64; 2], code: &ProcessCode) -> Option<Membership> {
+    let own = code.runtimes.mpi.loaded.as_ref()?.predefined.comm_self?;
+    let context = ask(code, |reader| reader.context([handle, world, own]))?;
+    Some(Membership {
+        context: Some(context),
+        ..Membership::default()
+    })
 }
 
 fn read_members(handles: [u64; 2], shape: Shape, code: &ProcessCode) -> Option<Membership> {

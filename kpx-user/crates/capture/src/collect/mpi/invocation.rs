@@ -1,11 +1,13 @@
 //! One call's arguments and results, by their meaning.
 
+use kpx_common::calls::Volume;
 use kpx_common::events::{Enter, Exit, STATUS_WORDS, slot};
+use kpx_common::status::Status;
 use kpx_records::calls::{Argument, Call, ProbeId};
 use kpx_records::{ANY, NO_PEER, UNKNOWN_PEER};
 
 use crate::collect::event::decode;
-use crate::runtimes::abi::{Abi, Status};
+use crate::runtimes::abi::Abi;
 use crate::runtimes::loaded_library::PredefinedHandles;
 
 /// The arrays that came with a thread's latest call.
@@ -14,10 +16,16 @@ pub struct Arrays([(u32, Vec<u8>); slot::COUNT]);
 
 impl Arrays {
     pub fn store(&mut self, slot: u16, call_number: u32, bytes: &[u8]) {
-        if let Some((number, stored)) = self.0.get_mut(usize::from(slot)) {
-            *number = call_number;
+        if let Some(stored) = self.for_call(slot, call_number) {
             bytes.clone_into(stored);
         }
+    }
+
+    /// The room for an array of that call.
+    pub fn for_call(&mut self, slot: u16, call_number: u32) -> Option<&mut Vec<u8>> {
+        let (number, stored) = self.0.get_mut(usize::from(slot))?;
+        *number = call_number;
+        Some(stored)
     }
 
     /// Empty if the array is left over from another call.
@@ -35,6 +43,8 @@ pub struct Invocation<'a> {
     /// `None` if the exit was not seen.
     pub exit: Option<&'a Exit>,
     pub arrays: &'a Arrays,
+    /// As the recorder has measured it.
+    pub volume: Option<Volume>,
 }
 
 impl Invocation<'_> {
@@ -129,9 +139,10 @@ impl Invocation<'_> {
                     .chunks_exact(abi.status_bytes.into())
                     .nth(index)?,
             );
-            return (abi.status)(&words);
+            return abi.status.read(&words);
         }
-        (abi.status)(&self.exit.filter(|exit| exit.has_status != 0)?.status)
+        abi.status
+            .read(&self.exit.filter(|exit| exit.has_status != 0)?.status)
     }
 
     /// For a Wait or Test: the position of each completed request, and of its status.

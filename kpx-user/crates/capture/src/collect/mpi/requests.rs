@@ -6,10 +6,10 @@
 
 use std::collections::VecDeque;
 
+use kpx_common::calls::Volume;
 use rustc_hash::FxHashMap;
 
 use super::totals::SiteIndex;
-use super::volume::Volume;
 
 /// A queue grows only on a shared handle, or while completions are not probed.
 const LONGEST_QUEUE: usize = 4096;

@@ -1,5 +1,6 @@
 //! Counts, times, bytes and histograms by call site, for the current interval.
 
+use kpx_common::recorder::row;
 use kpx_records::calls::CallId;
 use kpx_records::{Bucket, SiteInterval};
 use rustc_hash::FxHashMap;
@@ -67,6 +68,30 @@ impl SiteTotals {
     pub fn add_size(&mut self, bytes: Option<u64>) {
         if let Some(bytes) = bytes {
             self.sizes.add(bytes);
+        }
+    }
+
+    /// Takes calls, time, bytes sent and received, and messages from a row of the recorder's.
+    pub fn add_counted(&mut self, kind: u64, [calls, time_ns, sent, received, sized]: [u64; 5]) {
+        let (totals, is) = (&mut self.totals, |flag| kind & flag != 0);
+        let add = |total: &mut u64, more| *total = total.saturating_add(more);
+        add(&mut totals.count, calls);
+        add(&mut totals.time_ns, time_ns);
+        add(&mut totals.bytes_sent, sent);
+        add(&mut totals.bytes_received, received);
+        add(
+            &mut totals.unfinished,
+            if is(row::UNFINISHED) { calls } else { 0 },
+        );
+        totals.sent_unknown |= is(row::SENT_UNKNOWN);
+        totals.received_unknown |= is(row::RECEIVED_UNKNOWN);
+        totals.received_at_most |= is(row::RECEIVED_AT_MOST);
+        if let Some(count) = self
+            .sizes
+            .0
+            .get_mut((kind >> row::SIZE_SHIFT & row::SIZE_MASK) as usize)
+        {
+            *count = count.saturating_add(sized.try_into().unwrap_or(u32::MAX));
         }
     }
 

@@ -1,17 +1,18 @@
 //! Records one process's finished calls: their bytes, requests and communicators.
 
+use kpx_common::calls::Volume;
 use kpx_common::events::Enter;
-use kpx_records::calls::{Argument, CallId, Mode, Operation, Pattern};
+use kpx_common::status::Status;
+use kpx_records::calls::{Argument, CallId, Mode, Operation};
 use kpx_records::{ANY, NO_PEER, Outcome, RequestChange, SiteInterval, UNKNOWN_PEER, Underway};
 
 use super::communicators::Communicators;
 use super::invocation::Invocation;
 use super::log::{CallLog, Envelope, FinishedCall};
 use super::requests::{PendingReceive, PendingRequest, Requests};
-use super::totals::{SiteIndex, SiteTable};
-use super::volume::{self, Volume};
+use super::totals::{SiteIndex, SiteTable, SiteTotals};
+use super::volume;
 use crate::collect::code::ProcessCode;
-use crate::runtimes::abi::Status;
 
 /// A call whose exit is awaited.
 pub struct OpenCall {
@@ -22,6 +23,8 @@ pub struct OpenCall {
     site: Option<SiteIndex>,
     /// How much of its time earlier intervals have had.
     recorded_ns: u64,
+    /// As the recorder has measured it.
+    pub volume: Option<Volume>,
 }
 
 #[derive(Default)]
@@ -29,13 +32,15 @@ pub struct CallTracker {
     sites: SiteTable,
     requests: Requests,
     pub communicators: Communicators,
+    /// The recorder has the counts and the bytes, so single calls add only their times.
+    pub is_counted_elsewhere: bool,
 }
 
 impl CallTracker {
     pub fn begin(&mut self, enter: &Enter, id: CallId, location: u32) -> OpenCall {
         let is_reported = !matches!(id.call().operation, Operation::Init | Operation::Finalize);
         let site = is_reported.then(|| self.sites.index(id, location));
-        if let Some(site) = site {
+        if let Some(site) = site.filter(|_| !self.is_counted_elsewhere) {
             self.sites.at(site).totals.count += 1;
         }
         match id.call().operation {
@@ -51,13 +56,15 @@ impl CallTracker {
             location,
             site,
             recorded_ns: 0,
+            volume: None,
         }
     }
 
     /// Records a call's time so far, so that a long call shows in every interval that it spans.
     pub fn record_time(&mut self, open: &mut OpenCall, so_far_ns: u64) {
         if let Some(site) = open.site {
-            self.sites.at(site).totals.time_ns += so_far_ns.saturating_sub(open.recorded_ns);
+            let total_ns = &mut self.sites.at(site).totals.time_ns;
+            *total_ns = total_ns.saturating_add(so_far_ns.saturating_sub(open.recorded_ns));
         }
         open.recorded_ns = so_far_ns;
     }
@@ -126,7 +133,8 @@ impl CallTracker {
                 _ => self.sites.at(site).add_duration(open.recorded_ns),
             }
             if matches!(outcome, Outcome::Done | Outcome::Unfinished) {
-                let volume = volume::of(call, || self.communicators.neighbours(handle?, code));
+                let neighbours = || self.communicators.neighbours(handle?, code);
+                let volume = call.volume.unwrap_or_else(|| volume::of(call, neighbours));
                 let is_wildcard = finished.receive.peer == ANY;
                 self.apply(site, call, volume, &mut finished, log);
                 if is_wildcard && finished.receive.peer != ANY {
@@ -205,16 +213,7 @@ impl CallTracker {
         finished: &mut FinishedCall,
         log: &mut CallLog,
     ) {
-        let operation = call.call.operation;
-        // Only a message or a file can hold less than the buffer does.
-        let receives = matches!(operation, Operation::Message | Operation::File)
-            && call.call.has(Argument::RecvType);
-        let sends = match operation {
-            Operation::Collective(pattern) => pattern != Pattern::Barrier,
-            _ => {
-                call.call.has(Argument::SendType) || !receives && call.call.has(Argument::RecvType)
-            }
-        };
+        let (sends, receives) = (call.call.sends(), call.call.receives());
         let has_sender = match call.call.has(Argument::HandleIn) {
             true => Some(call.enter.handle_in) != self.requests.empty_message,
             false => call.int(Argument::Source).is_none() || finished.receive.peer != NO_PEER,
@@ -255,17 +254,15 @@ impl CallTracker {
         sends: bool,
         receives: bool,
     ) -> Option<PendingReceive> {
-        let site = self.sites.at(index);
-        site.add_sent(volume.sent);
-        if sends {
-            site.add_size(if volume.sent == Some(0) && !receives {
-                volume.received
-            } else {
-                volume.sent
-            });
-        }
-        if !receives {
-            site.add_received(volume.received, false);
+        if !self.is_counted_elsewhere {
+            let site = self.sites.at(index);
+            site.add_sent(volume.sent);
+            if sends {
+                site.add_size(volume.size(receives));
+            }
+            if !receives {
+                site.add_received(volume.received, false);
+            }
         }
         receives.then_some(PendingReceive {
             site: index,
@@ -275,18 +272,10 @@ impl CallTracker {
     }
 
     fn record_arrival(&mut self, receive: PendingReceive, status: Option<Status>) {
-        let bytes = match status {
-            Some(status) if status.cancelled => return,
-            // Not every library fills in the size for a read, or for a combined send and receive.
-            Some(status)
-                if receive
-                    .buffer_bytes
-                    .is_none_or(|buffer| status.bytes <= buffer) =>
-            {
-                Some(status.bytes)
-            }
-            _ => None,
-        };
+        if self.is_counted_elsewhere || status.is_some_and(|it| it.cancelled) {
+            return;
+        }
+        let bytes = status.and_then(|it| it.bytes_within(receive.buffer_bytes));
         let site = self.sites.at(receive.site);
         site.add_received(bytes.or(receive.buffer_bytes), bytes.is_none());
         if !receive.is_exchange {
@@ -359,6 +348,11 @@ impl CallTracker {
         if of_persistent_too {
             self.requests.forget_persistent();
         }
+    }
+
+    pub fn site(&mut self, call: CallId, location: u32) -> &mut SiteTotals {
+        let index = self.sites.index(call, location);
+        self.sites.at(index)
     }
 
     pub fn take_sites(&mut self) -> Vec<SiteInterval> {

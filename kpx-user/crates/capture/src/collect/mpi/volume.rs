@@ -1,9 +1,9 @@
-//! How many bytes a call sends and receives: the payload that this rank contributes or obtains,
-//! counted once, whatever algorithm carries it. `None` means that the size could not be read.
+//! How many bytes a call sends and receives, from what the probes have copied of it.
 
 use std::ops::Range;
 
 use kpx_binary::accessors::Neighbours;
+use kpx_common::calls::{Blocks, Collective, Volume};
 use kpx_common::events::{COUNTS_FOLLOW, UNKNOWN_BYTES, slot};
 use kpx_records::NO_PEER;
 use kpx_records::calls::{Argument, Operation, Pattern, ProbeId};
@@ -11,24 +11,12 @@ use kpx_records::calls::{Argument, Operation, Pattern, ProbeId};
 use super::invocation::Invocation;
 use crate::collect::event::decode;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Volume {
-    pub sent: Option<u64>,
-    pub received: Option<u64>,
-}
-
-impl Volume {
-    pub const UNKNOWN: Self = Self {
-        sent: None,
-        received: None,
-    };
-}
-
 /// One direction of a call.
 struct Side<'a> {
     call: &'a Invocation<'a>,
     /// In `Enter::sides`, and also the slot of its vector.
     index: u16,
+    buffer: Argument,
     count: Argument,
     counts: Argument,
     datatype: Argument,
@@ -56,7 +44,22 @@ impl Side<'_> {
         sum.checked_mul(known(self.call.enter.sides[usize::from(self.index)].bytes)?)
     }
 
-    /// The block that goes to, or comes from, this rank itself; without a vector, any rank.
+    /// `missing` is as in `Neighbours`.
+    fn neighbours_blocks(&self, neighbours: Option<u32>, missing: u64) -> Option<u64> {
+        if !self.is_vector() {
+            return self.all_blocks(neighbours.map(|it| u64::from(it - missing.count_ones())));
+        }
+        let listed = self
+            .call
+            .array(self.index)
+            .get(..8 * neighbours? as usize)?;
+        let blocks = (0..).zip(listed.chunks_exact(8).map(decode::<u64>));
+        (blocks.filter(|(place, _)| missing.unbounded_shr(*place) & 1 == 0))
+            .try_fold(0_u64, |sum, (_, bytes)| sum.checked_add(bytes))
+    }
+}
+
+impl Blocks for Side<'_> {
     fn block(&self) -> Option<u64> {
         let measured = self.call.enter.sides[usize::from(self.index)];
         if self.is_vector() {
@@ -91,18 +94,8 @@ impl Side<'_> {
         self.block()?.checked_mul(ranks?)
     }
 
-    /// `missing` is as in `Neighbours`.
-    fn neighbours_blocks(&self, neighbours: Option<u32>, missing: u64) -> Option<u64> {
-        if !self.is_vector() {
-            return self.all_blocks(neighbours.map(|it| u64::from(it - missing.count_ones())));
-        }
-        let listed = self
-            .call
-            .array(self.index)
-            .get(..8 * neighbours? as usize)?;
-        let blocks = (0..).zip(listed.chunks_exact(8).map(decode::<u64>));
-        (blocks.filter(|(place, _)| missing.unbounded_shr(*place) & 1 == 0))
-            .try_fold(0_u64, |sum, (_, bytes)| sum.checked_add(bytes))
+    fn is_in_place(&self) -> bool {
+        self.call.is_in_place(self.buffer)
     }
 }
 
@@ -112,6 +105,7 @@ pub fn of(call: &Invocation, neighbours: impl FnOnce() -> Option<Neighbours>) ->
     let send = Side {
         call,
         index: slot::SEND_VECTOR,
+        buffer: A::SendBuffer,
         count: A::SendCount,
         counts: A::SendCounts,
         datatype: A::SendType,
@@ -119,6 +113,7 @@ pub fn of(call: &Invocation, neighbours: impl FnOnce() -> Option<Neighbours>) ->
     let receive = Side {
         call,
         index: slot::RECEIVE_VECTOR,
+        buffer: A::RecvBuffer,
         count: A::RecvCount,
         counts: A::RecvCounts,
         datatype: A::RecvType,
@@ -137,10 +132,16 @@ pub fn of(call: &Invocation, neighbours: impl FnOnce() -> Option<Neighbours>) ->
             };
             (sent, receive.neighbours_blocks(sources, missing))
         }
-        Operation::Collective(pattern) => match collective(call, pattern, &send, &receive) {
-            Some(both) => both,
-            None => return Volume::UNKNOWN,
-        },
+        Operation::Collective(pattern) => {
+            let mark = call.abi.map_or(0, |abi| abi.root);
+            let collective = Collective {
+                pattern,
+                shape: call.enter.shape,
+                root: call.int(A::Root).map(|root| (root, mark)),
+                leaves_out_first: call.call.leaves_out_first(),
+            };
+            return collective.volume(&send, &receive);
+        }
         operation => {
             let is_void = |peer| call.call.has(peer) && call.peer(peer) == NO_PEER;
             let only_fetches = call
@@ -166,70 +167,4 @@ pub fn of(call: &Invocation, neighbours: impl FnOnce() -> Option<Neighbours>) ->
         }
     };
     Volume { sent, received }
-}
-
-/// `None` if the rank's part in a rooted collective is unknown.
-fn collective(
-    call: &Invocation,
-    pattern: Pattern,
-    send: &Side,
-    receive: &Side,
-) -> Option<(Option<u64>, Option<u64>)> {
-    let shape = call.enter.shape;
-    let group = u64::try_from(shape.size).ok();
-    let peers = if shape.remote_size > 0 {
-        Some(shape.remote_size as u64)
-    } else {
-        group
-    };
-    // The root of an intercommunicator has no block of its own, and its group's other ranks idle.
-    let (is_root, has_block) = match call.int(Argument::Root) {
-        None => (false, true),
-        Some(_) if shape.rank < 0 => return None,
-        Some(root) if shape.remote_size > 0 => (root == call.abi?.root, root >= 0),
-        Some(root) => (root == shape.rank, true),
-    };
-    let when = |applies: bool, bytes: Option<u64>| if applies { bytes } else { Some(0) };
-    let in_place = call.is_in_place(Argument::SendBuffer);
-    let contributed = if in_place {
-        receive.block()
-    } else {
-        send.block()
-    };
-    Some(match pattern {
-        Pattern::Barrier | Pattern::NeighbourGather | Pattern::NeighbourToAll => (Some(0), Some(0)),
-        Pattern::Broadcast => (
-            when(is_root, send.block()),
-            when(has_block && !is_root, receive.block()),
-        ),
-        Pattern::Reduce => (
-            when(has_block, send.block()),
-            when(is_root, receive.block()),
-        ),
-        Pattern::AllReduce => {
-            let is_left_out = shape.rank == 0 && call.call.name.contains("xscan");
-            (send.block(), when(!is_left_out, receive.block()))
-        }
-        Pattern::ReduceScatter => (receive.all_blocks(group), receive.block()),
-        Pattern::Gather => (
-            when(has_block, contributed),
-            when(is_root, receive.all_blocks(peers)),
-        ),
-        Pattern::Scatter => {
-            let obtained = if call.is_in_place(Argument::RecvBuffer) {
-                send.block()
-            } else {
-                receive.block()
-            };
-            (
-                when(is_root, send.all_blocks(peers)),
-                when(has_block, obtained),
-            )
-        }
-        Pattern::AllGather => (contributed, receive.all_blocks(peers)),
-        Pattern::AllToAll => (
-            (if in_place { receive } else { send }).all_blocks(peers),
-            receive.all_blocks(peers),
-        ),
-    })
 }

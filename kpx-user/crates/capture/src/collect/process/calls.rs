@@ -1,13 +1,13 @@
 //! Takes the entries and exits of one process's MPI calls.
 
 use kpx_binary::accessors::value::mask;
-use kpx_common::events::{Enter, Exit, slot};
+use kpx_common::events::{Enter, Exit};
 use kpx_records::calls::{Argument, LinkGroup, Operation, ProbeId};
 use kpx_records::{Content, mark};
 
 use crate::collect::code::ProcessCode;
 use crate::collect::mpi::{CallLog, CallTracker, Invocation};
-use crate::collect::stack_walker::StackWalker;
+
 use crate::collect::thread::WatchedThread;
 use crate::collect::time_account::{CostSource, CpuState};
 use crate::collect::writer::RecordWriter;
@@ -50,14 +50,14 @@ impl ProcessCalls {
         self.has_used_world.then_some(rank)
     }
 
-    /// Returns the mark that the entry sets, if any.
+    /// `location` is `None` if MPI made the call for its own ends. Returns the mark that the entry sets, if any.
     pub fn enter(
         &mut self,
         enter: &Enter,
+        location: Option<u32>,
         cost: CallCost,
         thread: &mut WatchedThread,
-        code: &mut ProcessCode,
-        walker: &mut StackWalker,
+        code: &ProcessCode,
         out: &mut RecordWriter,
     ) -> Option<mark::Kind> {
         let id = ProbeId(enter.header.subject).call_id()?;
@@ -67,8 +67,7 @@ impl ProcessCalls {
             .account
             .change(enter.header.time_ns, CpuState::Running);
         self.finish_call(thread, None, code, out);
-        let stack = thread.arrays.get(slot::CALLER_STACK, enter.header.detail);
-        let Some(location) = code.call_site(enter, stack, walker, out) else {
+        let Some(location) = location else {
             thread.account.owe(CostSource::Probe, cost.total_ns());
             return None;
         };
@@ -133,6 +132,7 @@ impl ProcessCalls {
             enter: &open.enter,
             exit,
             arrays: &thread.arrays,
+            volume: open.volume,
         };
         if self.is_paused && !call.call.has_lasting_effect() {
             self.has_missed_messages |= call.call.group() == LinkGroup::PointToPoint;

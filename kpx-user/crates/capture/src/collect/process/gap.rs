@@ -1,9 +1,9 @@
 //! Takes one process across a gap, of which nothing is known.
 
 use super::WatchedProcess;
-use crate::collect::blocking;
 use crate::collect::schedstat::SchedstatTracker;
 use crate::collect::writer::RecordWriter;
+use crate::job::system_call;
 
 impl WatchedProcess {
     /// Keeps a preemption from lasting through the events that a full ring lost.
@@ -31,7 +31,7 @@ impl WatchedProcess {
             thread.timeline.lose_track();
             thread.schedstat = SchedstatTracker::default();
             let task = (process.as_ref()).and_then(|it| it.task_from_tid(tid as i32).ok());
-            if let Some(call) = task.and_then(|it| blocking::current_call(&it)) {
+            if let Some(call) = task.and_then(|it| system_call::current(&it)) {
                 let (code, regions) = (&mut self.code, &mut self.regions);
                 (self.scheduling).adopt_wait(thread, time_ns, call, code, regions, out);
             }

@@ -56,7 +56,7 @@ impl IntervalParts {
 impl WatchedProcess {
     /// For when the gates have changed, and the calls from before have been taken.
     pub fn begin_part(&mut self, time_ns: u64, shedding: &Shedding) {
-        if self.is_rank() {
+        if self.is_rank() && self.recorded.is_none() {
             let sites = self.calls.tracker.take_sites();
             (self.parts).end_part(self.interval.from_ns, observed(time_ns), sites);
         }
@@ -68,7 +68,8 @@ impl WatchedProcess {
         self.parts.end_part(interval.from_ns, interval.to_ns, sites);
         interval.sites = std::mem::take(&mut self.parts.sites);
         let parts = std::mem::take(&mut self.parts.ended);
-        if self.is_rank() && !self.parts.has_finalized {
+        // Nothing of a recorder's has to be estimated from windows.
+        if self.is_rank() && !self.parts.has_finalized && self.recorded.is_none() {
             interval.parts = parts;
         }
     }

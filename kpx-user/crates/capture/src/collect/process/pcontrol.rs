@@ -9,7 +9,7 @@ use crate::collect::writer::RecordWriter;
 use crate::probes::costs::ProbeCosts;
 
 /// What it takes the collector to end an interval and write it. The governor counts that for the call.
-const INTERVAL_NS: u64 = 30_000;
+pub const INTERVAL_NS: u64 = 30_000;
 const MENTION: &str = "the program calls MPI_Pcontrol, which is ignored; trace with --pcontrol to record only what it asks for";
 
 /// What to do at a call.
@@ -31,15 +31,25 @@ impl WatchedProcess {
     ) -> Option<u64> {
         let cost = costs.adjusted(self.warm_cost(&enter.header), enter.warm_up_ns);
         let cost_ns = self.owe_probe(&enter.header, cost.total_ns())?;
+        Some(cost_ns + INTERVAL_NS * u64::from(self.follow_pcontrol(enter, usage, out)))
+    }
+
+    /// Returns whether the call has ended an interval.
+    pub(super) fn follow_pcontrol(
+        &mut self,
+        enter: &Enter,
+        usage: &mut PcontrolUse,
+        out: &mut RecordWriter,
+    ) -> bool {
         let (code, caller) = (&mut self.code, enter.return_address.wrapping_sub(1));
-        if !code.runtimes.mpi.calls_pcontrol(&code.space, caller) {
-            return Some(cost_ns);
+        if self.recorded.is_none() && !code.runtimes.mpi.calls_pcontrol(&code.space, caller) {
+            return false;
         }
         // The other levels mean different things to different tools.
         match (*usage, enter.arguments[0] as i32) {
             (PcontrolUse::Follow, level @ (0 | 1)) if self.calls.is_paused != (level == 0) => {
                 self.set_paused(level == 0, enter.header.time_ns, out);
-                return Some(cost_ns + INTERVAL_NS);
+                return true;
             }
             (PcontrolUse::Mention, _) => {
                 out.warn(MENTION.to_owned());
@@ -47,10 +57,11 @@ impl WatchedProcess {
             }
             _ => {}
         }
-        Some(cost_ns)
+        false
     }
 
     pub fn set_paused(&mut self, is_paused: bool, time_ns: u64, out: &mut RecordWriter) {
+        self.read_counters(out);
         if std::mem::replace(&mut self.calls.is_paused, is_paused) != is_paused {
             self.mark(
                 if is_paused {

@@ -14,6 +14,7 @@ use crate::collect::stack_walker::StackWalker;
 use crate::collect::time_account::CostSource;
 use crate::collect::writer::RecordWriter;
 use crate::probes::target::ProbeTarget;
+use crate::runtimes::library;
 use crate::runtimes::runtime::{Runtime, StackClass};
 
 /// At once, and then one an interval. A JIT compiler can map new code all the time.
@@ -114,8 +115,12 @@ impl WatchedProcess {
         (thread.account).owe_running(sample.header.time_ns, CostSource::Sample, cost_ns);
         self.samples.count(sample);
         let code = &mut self.code;
-        // A sample that fell in a trap is the tracer's time, which is recorded already.
-        if code.space.in_probe_page(sample.instruction_pointer) {
+        // A sample that fell in a trap or in the recorder is the tracer's time, which is recorded already.
+        let is_recorders = code
+            .space
+            .locate(sample.instruction_pointer)
+            .is_some_and(|it| library::is_recorder(&it.object));
+        if is_recorders || code.space.in_probe_page(sample.instruction_pointer) {
             return;
         }
         walker.unwind_sample(&code.space, sample, event::sampled_stack(bytes));
@@ -159,7 +164,9 @@ impl WatchedProcess {
         }
         let frame = code.record_stack(stack, &class, sample.python, out);
         let team = self.regions.team(class.region, code, out);
-        thread.add_sample(tid, frame, team, &sample.call, weight);
+        let is_timed = (self.recorded.as_ref().zip(class.leaf))
+            .is_some_and(|(recorded, leaf)| recorded.times(leaf.frame.call));
+        thread.add_sample(tid, (frame, team), is_timed, &sample.call, weight);
         let time_ns = sample.header.time_ns;
         if let (true, Some(leaf)) = (has_unseen_call, &class.leaf) {
             self.parts.add_sample(leaf.frame.call, time_ns);

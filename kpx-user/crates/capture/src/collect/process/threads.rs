@@ -1,17 +1,17 @@
 //! The starts and ends of a process's threads, and the sums of those that went unannounced.
 
-use kpx_common::events::{BRIEF_NS, BriefSums, Ended, Header, Sample, start};
+use kpx_common::events::{BRIEF_NS, BriefSums, Ended, Header, Sample, decode, start};
 use nix::time::ClockId;
 use procfs::process::Stat;
 
 use super::WatchedProcess;
-use crate::collect::blocking;
 use crate::collect::event::clock_ns;
 use crate::collect::regions::Team;
 use crate::collect::schedstat::SchedstatTracker;
 use crate::collect::thread::WatchedThread;
 use crate::collect::time_account::{CostSource, CpuState, ThreadTimeAccount};
 use crate::collect::writer::RecordWriter;
+use crate::job::system_call;
 
 /// Whether a thread is so young that it can end without an event.
 fn is_brief(stat: &Stat) -> bool {
@@ -43,7 +43,7 @@ impl WatchedProcess {
                 let account = ThreadTimeAccount::new(time_ns, CpuState::Running);
                 self.add_thread(tid, stat.comm, account, out);
                 if let Some((call, thread)) =
-                    blocking::current_call(&task).zip(self.threads.get_mut(&tid))
+                    system_call::current(&task).zip(self.threads.get_mut(&tid))
                 {
                     let (code, regions) = (&mut self.code, &mut self.regions);
                     (self.scheduling).adopt_wait(thread, time_ns, call, code, regions, out);
@@ -100,12 +100,19 @@ impl WatchedProcess {
         }
     }
 
-    pub fn take_thread_end(&mut self, Ended { header, usage }: Ended, out: &mut RecordWriter) {
-        self.usage.end_thread(header.tid, usage);
+    pub fn take_thread_end(&mut self, bytes: &[u8], out: &mut RecordWriter) {
+        let Ended { header, usage } = decode(bytes);
+        self.usage.end_thread(
+            header.tid,
+            (bytes.len() > size_of::<Header>()).then_some(usage),
+        );
         self.end_thread(header.tid, header.time_ns, out);
     }
 
-    fn end_thread(&mut self, tid: u32, time_ns: u64, out: &mut RecordWriter) {
+    pub(super) fn end_thread(&mut self, tid: u32, time_ns: u64, out: &mut RecordWriter) {
+        if tid == self.record.pid || self.threads.get(&tid).is_some_and(|it| it.has_entered_mpi) {
+            self.read_counters(out);
+        }
         let Some(mut thread) = self.threads.remove(&tid) else {
             return;
         };
