@@ -8,6 +8,7 @@ pub mod handles;
 pub mod network;
 pub mod pace;
 pub mod python;
+#[cfg(not(target_arch = "bpf"))]
 pub mod recorder;
 pub mod sampling;
 pub mod settings;

@@ -21,6 +21,8 @@ use crate::settings::{AddressRange, MAX_BINDINGS};
 use crate::status::StatusLayout;
 
 pub const MEMORY_NAME: &core::ffi::CStr = c"kpx-recorder";
+/// What `/proc/PID/fd` shows of it.
+pub const MEMORY_LINK: &str = "/memfd:kpx-recorder (deleted)";
 /// Names the abstract socket of a tracer that wants to hear of each new recorder.
 pub const TRACER_VARIABLE: &core::ffi::CStr = c"KPX_TRACER";
 

@@ -263,7 +263,8 @@ fn check_in(thread: &Thread, calls: u64) {
         > thread.control.lease_until.load(Relaxed)
     {
         memory::fall_asleep(thread.control);
-    } else if thread.open.level.get() == level::TIMED && calls.is_multiple_of(TIMED_CALLS_PER_BELL) {
+    } else if thread.open.level.get() == level::TIMED && calls.is_multiple_of(TIMED_CALLS_PER_BELL)
+    {
         memory::ring_bell();
     }
 }

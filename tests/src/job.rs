@@ -9,6 +9,7 @@ pub struct Job {
     /// The ranks' pids, by rank.
     pub pids: Vec<i32>,
     pub stage: Stage,
+    pub carries_recorder: bool,
 }
 
 impl Job {
@@ -26,6 +27,9 @@ impl Job {
             launcher,
             pids: Vec::new(),
             stage,
+            carries_recorder: command.get_envs().any(|it| {
+                it.1.is_some_and(|it| it.to_string_lossy().contains("libkpx-recorder"))
+            }),
         };
         job.pids = job.await_ranks("start", ranks);
         job
@@ -49,7 +53,10 @@ impl Job {
     /// Attaches to the launcher, and returns once the probes are live.
     #[track_caller]
     pub fn attach(&self, options: &[&str]) -> Tracer {
-        Tracer::attach(&self.stage, &[self.launcher.pid()], options)
+        let mut tracer = Tracer::attach(&self.stage, &[self.launcher.pid()], options);
+        tracer.call_source =
+            (self.carries_recorder && !options.contains(&"--recorder=never")).then_some("recorder");
+        tracer
     }
 
     /// Traces the job from the gate `start` to its end.

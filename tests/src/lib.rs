@@ -42,5 +42,5 @@ pub use program::{Program, marked_line, source};
 pub use report::{Json, Report, assert_near};
 pub use stage::{Figures, Stage};
 pub use terminal::Terminal;
-pub use tracer::{Tracer, kpx_trace};
+pub use tracer::{Tracer, kpx_trace, recorder};
 pub use wait::{wait_for, wait_until};

@@ -5,7 +5,7 @@ use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use crate::Program;
+use crate::{Program, recorder};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Family {
@@ -22,6 +22,8 @@ pub struct Mpi {
     prefix: Option<PathBuf>,
     /// Programs are built for the standard ABI of MPI 5.
     is_standard: bool,
+    /// Jobs start as under `kpx-trace env`.
+    carries_recorder: bool,
 }
 
 impl Mpi {
@@ -29,6 +31,7 @@ impl Mpi {
     pub fn open_mpi() -> Self {
         Self {
             name: "openmpi".into(),
+            carries_recorder: false,
             family: Family::OpenMpi,
             prefix: None,
             is_standard: false,
@@ -39,6 +42,7 @@ impl Mpi {
     pub fn mpich() -> Self {
         Self {
             name: "mpich".into(),
+            carries_recorder: false,
             family: Family::Mpich,
             prefix: None,
             is_standard: false,
@@ -76,6 +80,18 @@ impl Mpi {
         })
     }
 
+    pub fn with_recorder(self) -> Self {
+        Self {
+            carries_recorder: true,
+            ..self
+        }
+    }
+
+    /// For a test that has to hold for the probes and for the recorder.
+    pub fn both_ways(self) -> [Self; 2] {
+        [self.clone(), self.with_recorder()]
+    }
+
     fn in_prefix(prefix: PathBuf) -> Self {
         let has = |tool| prefix.join("bin").join(tool).exists();
         let family = if has("ompi_info") {
@@ -91,6 +107,7 @@ impl Mpi {
             name: format!("conda-{}", folder.display()),
             family,
             prefix: Some(prefix),
+            carries_recorder: false,
             is_standard: false,
         }
     }
@@ -129,6 +146,10 @@ impl Mpi {
                 "PATH",
                 env::join_paths(folders).expect("join the search path"),
             );
+        }
+        if self.carries_recorder {
+            eprintln!("with the recorder");
+            command.env("LD_PRELOAD", recorder());
         }
         command.arg("-np").arg(ranks.to_string()).arg(program);
         command

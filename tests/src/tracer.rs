@@ -25,12 +25,28 @@ pub fn kpx_trace() -> Command {
     command
 }
 
+/// The library that `kpx-trace env` preloads.
+pub fn recorder() -> &'static str {
+    static PATH: std::sync::LazyLock<String> = std::sync::LazyLock::new(|| {
+        let script = r#"eval "$("$0" env)" && printf %s "$LD_PRELOAD""#;
+        crate::run(
+            Command::new("sh")
+                .args(["-c", script])
+                .arg(kpx_trace().get_program())
+                .env_remove("LD_PRELOAD"),
+        )
+    });
+    &PATH
+}
+
 /// A `kpx-trace` that records to a file and reports as JSON.
 pub struct Tracer {
     pub process: Process,
     pub recording: PathBuf,
     /// Where a launching tracer reports, since its stdout is the job's.
     report_file: Option<PathBuf>,
+    /// What every rank's calls have to be seen by.
+    pub call_source: Option<&'static str>,
 }
 
 impl Tracer {
@@ -47,6 +63,7 @@ impl Tracer {
             process,
             recording,
             report_file: None,
+            call_source: None,
         }
     }
 
@@ -67,6 +84,7 @@ impl Tracer {
             process: stage.spawn(&mut command),
             recording,
             report_file: Some(report_file),
+            call_source: None,
         }
     }
 
@@ -108,7 +126,15 @@ impl Tracer {
             Some(file) => fs::read_to_string(file).expect("read the report"),
             None => outcome.stdout,
         };
-        Report::parse(&text)
+        let report = Report::parse(&text);
+        for (rank, source) in report
+            .ranks()
+            .iter()
+            .zip(self.call_source.into_iter().cycle())
+        {
+            assert_eq!(rank["call_source"], source);
+        }
+        report
     }
 
     /// Presses Ctrl-C.

@@ -1,4 +1,5 @@
-//! Starts an imbalanced MPI job and attaches to it, as a user would.
+//! Starts an imbalanced MPI job with the recorder and attaches to it, as a user would. That needs no root;
+//! with it, the probes see the rest.
 
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Stdio};
@@ -19,8 +20,9 @@ pub fn run(sh: &Shell) -> Result<()> {
     cmd!(sh, "{mpicc} -O2 -g demo/heat.c -lm -o {program}").run()?;
 
     let mpirun = setup::open_mpi_tool("mpirun");
+    let script = r#"eval "$("$0" env)" && exec "$@""#;
     let job = Job::start(
-        cmd!(sh, "{mpirun} -np 2 {program}")
+        cmd!(sh, "sh -c {script} {kpx_trace} {mpirun} -np 2 {program}")
             // Unlike flags, these mean nothing to another MPI.
             .env("OMPI_ALLOW_RUN_AS_ROOT", "1")
             .env("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1")
@@ -30,11 +32,19 @@ pub fn run(sh: &Shell) -> Result<()> {
             .into(),
     )?;
     let pid = job.launcher.id().to_string();
-    setup::as_root(sh)
-        .arg(&kpx_trace)
-        .args(["-p", &pid, "-d", "4s", "--force", "-o"])
-        .arg(&recording)
-        .run()?;
+    let has_sudo = cmd!(sh, "sudo -n true")
+        .quiet()
+        .ignore_stderr()
+        .run()
+        .is_ok();
+    (if has_sudo {
+        setup::as_root(sh).arg(&kpx_trace)
+    } else {
+        sh.cmd(&kpx_trace)
+    })
+    .args(["-p", &pid, "-d", "4s", "--force", "-o"])
+    .arg(&recording)
+    .run()?;
     eprintln!(
         "To see it again: {} report {}",
         kpx_trace.display(),

@@ -33,11 +33,16 @@ pub fn run(sh: &Shell, check: bool) -> Result<()> {
     Ok(())
 }
 
-/// Lays out `bin` and `share`.
+/// Lays out `bin`, `lib` and `share`.
 fn install(sh: &Shell, binary: &Path, prefix: &Path) -> Result<()> {
     let (installed, share) = (prefix.join("bin/kpx-trace"), prefix.join("share"));
     cmd!(sh, "install -D --strip {binary} {installed}").run()?;
     cmd!(sh, "{installed} manual {share}").run()?;
+    // kpx keeps the recorder only where nobody else can write, which a temporary folder's mode may not promise.
+    cmd!(sh, "install -d -m 755 {prefix}/lib/kpx").run()?;
+    cmd!(sh, "{installed} env --dir {prefix}/lib/kpx")
+        .ignore_stdout()
+        .run()?;
     let documents = sh.create_dir(share.join("doc/kpx"))?;
     cmd!(
         sh,

@@ -133,6 +133,7 @@ fn ranks_that_start_after_attach_are_found() {
             launcher,
             pids,
             stage,
+            carries_recorder: false,
         };
         job.finish();
         assert_whole_job(&tracer.report(), &job);

@@ -1,22 +1,53 @@
-//! Every family of MPI calls has its planted counts and bytes, on every MPI.
+//! Every family of MPI calls has its planted counts and bytes, on every MPI, by the probes and by the recorder.
 
-use kpx_tests::{Family, Job, Json, Mpi, assert_near};
+use kpx_tests::{Family, Job, Json, Mpi, Report, assert_near};
 use serde_json::Value;
 
 use crate::checks::{EXACT, assert_matches_ledger, call_site, start};
 
-fn check_ledger(mpis: impl Iterator<Item = Mpi>, source: &str) {
+/// What the two have to agree on, beyond the ledger. A program that polls makes as many calls as it takes.
+fn sites_and_traffic(report: &Report) -> (Vec<Value>, &Value) {
+    let keys = [
+        "call",
+        "site",
+        "bytes_sent",
+        "bytes_received",
+        "received_at_most",
+        "sizes",
+    ];
+    let sites = report
+        .ranks()
+        .iter()
+        .flat_map(|it| it["call_sites"].items());
+    let mut sites =
+        Vec::from_iter(sites.map(|site| Value::from_iter(keys.map(|key| site[key].clone()))));
+    sites.sort_by_key(Value::to_string);
+    (sites, &report["traffic"])
+}
+
+fn check_ledger_of(
+    mpis: impl Iterator<Item = Mpi>,
+    source: &str,
+    arguments: &[&str],
+    ranks: usize,
+) {
     for mpi in mpis {
-        let mut job = start(&mpi, source, 2);
-        assert_matches_ledger(&job.trace(EXACT), &job.stage, 2);
+        let [probed, recorded] = mpi.both_ways().map(|mpi| {
+            let mut job = Job::start(mpi.mpirun(ranks, mpi.build(source)).args(arguments), ranks);
+            let report = job.trace(EXACT);
+            assert_matches_ledger(&report, &job.stage, ranks);
+            report
+        });
+        assert_eq!(sites_and_traffic(&probed), sites_and_traffic(&recorded));
     }
 }
 
+fn check_ledger(mpis: impl Iterator<Item = Mpi>, source: &str) {
+    check_ledger_of(mpis, source, &[], 2);
+}
+
 fn check_collectives(group: &str) {
-    for mpi in Mpi::every_abi() {
-        let mut job = Job::start(mpi.mpirun(3, mpi.build("collectives.c")).arg(group), 3);
-        assert_matches_ledger(&job.trace(EXACT), &job.stage, 3);
-    }
+    check_ledger_of(Mpi::every_abi(), "collectives.c", &[group], 3);
 }
 
 #[test]
@@ -84,7 +115,7 @@ fn datatypes_and_communicators_made_before_attach_have_their_true_sizes() {
 
 #[test]
 fn a_request_made_before_attach_has_its_true_size_or_none() {
-    for mpi in Mpi::every_abi() {
+    for mpi in Mpi::every_abi().flat_map(Mpi::both_ways) {
         let report = start(&mpi, "early_request.c", 2).trace(EXACT);
         for (rank, figure) in [(0, "bytes_sent"), (1, "bytes_received")] {
             let starts = report.call(rank, "MPI_Start");
@@ -99,7 +130,7 @@ fn a_request_made_before_attach_has_its_true_size_or_none() {
 
 #[test]
 fn an_ignored_status_gives_the_posted_size_as_a_bound() {
-    for mpi in Mpi::every_abi() {
+    for mpi in Mpi::every_abi().flat_map(Mpi::both_ways) {
         let report = start(&mpi, "ignored_status.c", 2).trace(EXACT);
         for name in ["MPI_Recv", "MPI_Irecv"] {
             assert_eq!(report.call(1, name)["bytes_received"], 400, "{name}");
@@ -111,7 +142,7 @@ fn an_ignored_status_gives_the_posted_size_as_a_bound() {
 
 #[test]
 fn the_calls_of_two_threads_add_up_and_neither_exceeds_the_window() {
-    for mpi in Mpi::every_abi() {
+    for mpi in Mpi::every_abi().flat_map(Mpi::both_ways) {
         let report = start(&mpi, "threads.c", 2).trace(EXACT);
         report.assert_exact_count(0, "MPI_Send", 2000.0);
         report.assert_exact_count(1, "MPI_Recv", 2000.0);
@@ -138,7 +169,7 @@ fn count_within(histogram: &Value, from: f64, to: f64) -> f64 {
 
 #[test]
 fn each_call_site_has_its_own_figures_and_histograms() {
-    for mpi in Mpi::debian() {
+    for mpi in Mpi::debian().flat_map(Mpi::both_ways) {
         let mut job = start(&mpi, "call_sites.c", 2);
         let report = job.trace(EXACT);
 

@@ -196,9 +196,7 @@ pub fn await_spinning(pid: i32) {
 /// Has `kpx-trace` run a program whose gates are open. Returns the report and the program's notes.
 #[track_caller]
 pub fn trace_whole(command: &Command) -> (Report, Figures) {
-    let stage = Stage::default();
-    stage.open("start");
-    stage.open("stop");
+    let stage = open_stage();
     stage.write("notes.0", "");
     (
         Tracer::launch(&stage, command, &[]).report(),
@@ -213,4 +211,43 @@ pub fn own_findings(report: &Report) -> Vec<&str> {
         .iter()
         .map(|it| it["kind"].text());
     kinds.filter(|&kind| kind != "cpu_contention").collect()
+}
+
+/// A stage on which a program runs through its gates.
+pub fn open_stage() -> Stage {
+    let stage = Stage::default();
+    stage.open("start");
+    stage.open("stop");
+    stage
+}
+
+/// So many messages each way, as fast as MPI takes them; 0 for until `stop` opens.
+pub fn torrent(mpi: &Mpi, messages: u32) -> Command {
+    let mut command = mpi.mpirun(2, mpi.build("torrent.c"));
+    command.arg(messages.to_string());
+    command
+}
+
+/// Checks the counts, the bytes and the traffic of `torrent` against its ledger, whatever was shed.
+#[track_caller]
+pub fn assert_counted(report: &Report, stage: &Stage) {
+    for part in ["calls", "traffic"] {
+        assert_eq!(report["basis"][part]["source"], "recorder");
+    }
+    assert_eq!(report["basis"]["traffic"]["method"], "exact");
+    for rank in 0..2 {
+        let (ledger, sent) = (stage.notes(rank), &report["traffic"][rank]);
+        for (key, &planted) in &ledger {
+            let (call, figure) = key.split_once('.').expect("a call and a figure");
+            assert_eq!(
+                report.call(rank, call)[figure].number(),
+                planted,
+                "{key} of rank {rank}"
+            );
+            assert_eq!(report.call(rank, call)["count_exact"], true, "{call}");
+        }
+        assert_eq!([&sent["from"], &sent["to"]], [rank, 1 - rank]);
+        assert_eq!(sent["messages"].number(), ledger["MPI_Send.count"]);
+        assert_eq!(sent["bytes"].number(), ledger["MPI_Send.bytes_sent"]);
+    }
 }

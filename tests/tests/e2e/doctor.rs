@@ -58,12 +58,21 @@ fn each_feature_that_is_turned_off_is_named() {
 fn a_plain_user_is_told_each_capability_and_its_use() {
     let stage = Stage::default();
     let found = examine(&stage, kpx_trace_as_nobody(&stage), &[]);
-    assert_eq!(status(&found, "capabilities"), "missing");
+    assert_eq!(status(&found, "capabilities"), "limited");
+    assert_eq!(found["levels"].item("name", "perf_events")["in_use"], true);
+    let forbidden = examine(&stage, kpx_trace_as_nobody(&stage), &["perf-events"]);
+    assert_eq!(forbidden["levels"].item("name", "recorder")["in_use"], true);
     assert!(found["cost"].is_null());
     let text = stage.run(kpx_trace_as_nobody(&stage).arg("doctor")).stdout;
     assert_mentions(
         &text,
-        &["cannot trace", "CAP_BPF to load", "setcap", "sudo"],
+        &[
+            "can trace",
+            "perf_event_paranoid",
+            "CAP_BPF to load",
+            "setcap",
+            "sudo",
+        ],
     );
 }
 

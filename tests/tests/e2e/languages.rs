@@ -11,7 +11,7 @@ fn check_fortran(mpis: impl Iterator<Item = Mpi>, binding: &str) {
     let program = Program::new("alltoall.F90")
         .flag(format!("-D{binding}"))
         .flag("-Wno-unused-parameter");
-    for mpi in mpis {
+    for mpi in mpis.flat_map(Mpi::both_ways) {
         let report = Job::start(&mut mpi.mpirun(2, program.build(&mpi)), 2).trace(EXACT);
         for rank in 0..2 {
             report.assert_exact_count(rank, "MPI_Alltoall", 100.0);
@@ -110,9 +110,13 @@ fn mpi4py() {
 
 #[test]
 fn mpi4py_sites_are_python_lines() {
-    let report = trace_python_after_import();
+    assert_python_sites(&trace_python_after_import());
+}
+
+#[track_caller]
+fn assert_python_sites(report: &Report) {
     for (marker, count) in [("send", 40), ("barrier", 14)] {
-        let site = call_site(&report, "exchange.py", marker);
+        let site = call_site(report, "exchange.py", marker);
         assert_eq!(site["count"], count);
         assert_eq!(site["site"]["function"], "exchange");
     }
@@ -123,7 +127,15 @@ fn launch_mode_misses_no_call_of_a_library_that_python_loads() {
     let stage = Stage::default();
     stage.open("import");
     stage.open("start");
-    assert_python_calls(&Tracer::launch(&stage, &python_job(), EXACT).report());
+    for (recorder, source) in [
+        ("--recorder=never", "probes"),
+        ("--recorder=auto", "recorder"),
+    ] {
+        let report = Tracer::launch(&stage, &python_job(), &["--exact", recorder]).report();
+        assert_eq!(report["basis"]["calls"]["source"], source);
+        assert_python_calls(&report);
+        assert_python_sites(&report);
+    }
 }
 
 #[test]

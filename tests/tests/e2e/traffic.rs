@@ -39,7 +39,7 @@ fn trace_groups(mpi: &Mpi, arguments: &[&str]) -> (Report, Matrix) {
 
 #[test]
 fn peers_are_world_ranks_on_communicators_made_before_and_after_the_attach() {
-    for mpi in Mpi::every_abi() {
+    for mpi in Mpi::every_abi().flat_map(Mpi::both_ways) {
         let (report, sent) = trace_groups(&mpi, &[]);
         assert_eq!(reported(&report), sent);
         assert_eq!(report["basis"]["traffic"]["method"], "exact");
@@ -52,7 +52,7 @@ fn peers_are_world_ranks_on_communicators_made_before_and_after_the_attach() {
 
 #[test]
 fn a_communicator_that_is_gone_never_gives_a_wrong_peer() {
-    for mpi in Mpi::debian() {
+    for mpi in Mpi::debian().flat_map(Mpi::both_ways) {
         let (report, sent) = trace_groups(&mpi, &["fleeting"]);
         let found = reported(&report);
         for (pair, [_, bytes]) in found.iter().filter(|(pair, _)| pair.1.is_some()) {
@@ -65,7 +65,7 @@ fn a_communicator_that_is_gone_never_gives_a_wrong_peer() {
 
 #[test]
 fn persistent_sends_count_at_each_start_or_are_unknown() {
-    for mpi in Mpi::debian() {
+    for mpi in Mpi::debian().flat_map(Mpi::both_ways) {
         let report = start(&mpi, "persistent.c", 2).trace(EXACT);
         let sent = [
             ((0, Some(1)), [130.0, 103_000.0]),

@@ -49,6 +49,9 @@ pub fn add_sources(report: &mut Report, analysis: &AnalysisState) {
         KernelSource::PerfEvents => (Source::PerfEvents, Source::Samples),
         KernelSource::Totals => (Source::KernelTotals, Source::KernelTotals),
     };
+    if kernel == KernelSource::Totals {
+        report.call_tree.clear();
+    }
     let of_calls = report.call_source().unwrap_or(of_threads);
     for (name, entry) in &mut report.basis {
         let Some(basis) = entry else { continue };

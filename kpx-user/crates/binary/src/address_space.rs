@@ -25,7 +25,7 @@ pub const LOADER_HOOK: &str = "_dl_debug_state";
 const LOADER_LIST: &str = "_r_debug";
 const MAX_VDSO_BYTES: u64 = 1 << 20;
 const SHARED_MEMORY: [&str; 4] = ["/dev/shm/", "/SYSV", "/memfd:", "/dev/xpmem"];
-const RECORDERS_MEMORY: &str = "/memfd:kpx-recorder";
+
 const RDMA_DEVICES: [&str; 4] = ["/dev/infiniband/", "/dev/cxi", "/dev/hfi1", "/dev/kgni"];
 
 #[derive(Clone)]
@@ -98,7 +98,7 @@ impl AddressSpace {
             } else {
                 let is_among = |paths: &[&str]| paths.iter().any(|it| mapping.path.starts_with(it));
                 space.maps_shared_memory |=
-                    is_among(&SHARED_MEMORY) && !is_among(&[RECORDERS_MEMORY]);
+                    is_among(&SHARED_MEMORY) && mapping.path != kpx_common::recorder::MEMORY_LINK;
                 space.maps_rdma |= is_among(&RDMA_DEVICES);
             }
         }

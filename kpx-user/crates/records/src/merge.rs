@@ -28,6 +28,7 @@ const LEAST_ROUND_NS: u64 = 250_000_000;
 /// With so many ranks and no calls to match, rounds are long, so that a host's totals stay in the cache.
 const MANY_RANKS: usize = 10_000;
 const LONG_ROUND_NS: u64 = 4_250_000_000;
+const MOST_WALL_CLOCK_ERROR_NS: u64 = 5_000_000_000;
 const PRESCANS_AT_ONCE: usize = 16;
 
 /// How a host's clock relates to the first host's.
@@ -279,20 +280,27 @@ fn align(paths: &[PathBuf]) -> Result<ClockAlignment> {
             own.header.call_names == first.header.call_names,
             apart(&paths[0], "different versions of kpx made them")
         );
-        for rank in own.ranks {
+        for &rank in &own.ranks {
             if let Some(other) = owners.insert(rank, path) {
                 bail!(apart(other, &format!("both have rank {rank}")));
             }
         }
         let compared = ClockMapping::to_front_end(&own.clocks).zip(first_to_front_end.clone());
+        let by_front_end = compared.map(|(theirs, firsts)| theirs.relative_to(&firsts));
+        let by_wall_clock = ClockMapping::to_wall_clock(&own.header)
+            .relative_to(&ClockMapping::to_wall_clock(&first.header));
+        // Another run of the same program has the same calls, so the wall clocks have to agree roughly.
+        let is_near = |it: &ClockMapping| {
+            it.map(own.header.start_ns)
+                .abs_diff(by_wall_clock.map(own.header.start_ns))
+                < MOST_WALL_CLOCK_ERROR_NS
+        };
+        let compared = by_front_end.or_else(|| {
+            ClockMapping::between(own.first_sync_spans(), first.first_sync_spans()).filter(is_near)
+        });
         were_compared &= compared.is_some();
         has_calls |= own.has_calls;
-        let (theirs, firsts) = compared.unwrap_or_else(|| {
-            [&own.header, &first.header]
-                .map(ClockMapping::to_wall_clock)
-                .into()
-        });
-        let mapping = theirs.relative_to(&firsts);
+        let mapping = compared.unwrap_or(by_wall_clock);
         let overlaps = mapping.map(own.header.start_ns) <= first.end_ns
             && first.header.start_ns <= mapping.map(own.end_ns);
         ensure!(

@@ -23,6 +23,7 @@ mod outside_account;
 mod page;
 mod peers;
 mod prediction;
+mod recorder;
 mod recovery;
 mod ring_replay;
 mod sample_cost;
@@ -63,6 +64,12 @@ enum Benchmark {
     Attach,
     /// The cost of a probed call, against an empty probe and bpftrace
     CallCost,
+    /// The cost of a call to the recorder, asleep, counting and with `--exact`, against EZTrace and mpiP
+    RecorderCall,
+    /// Slowdown of LAMMPS, a ping-pong and HPCC that carry the recorder
+    RecorderJobs,
+    /// What is exact on seven real programs that are launched, and whether the probes agree
+    RecorderCorpus,
     /// The cost of a probed call with 64 ranks on the host, against 2
     ManyRanks,
     /// What a sample costs the thread, by the depth of its stack
@@ -146,6 +153,9 @@ impl Benchmark {
         match self {
             Self::Attach => footprint::attach_and_detach(rounds),
             Self::CallCost => call_cost::against_others(rounds),
+            Self::RecorderCall => recorder::call(rounds),
+            Self::RecorderJobs => recorder::jobs(rounds),
+            Self::RecorderCorpus => recorder::corpus(),
             Self::ManyRanks => call_cost::with_many_ranks(rounds),
             Self::SampleCost => sample_cost::by_stack_size(rounds),
             Self::LargeHost => large_host::busy_ranks(rounds),

@@ -32,6 +32,15 @@ pub fn preloaded() -> Vec<Preloaded> {
     [eztrace].into_iter().chain(mpip).collect()
 }
 
+/// kpx's own, asleep.
+pub fn recorder() -> Preloaded {
+    Preloaded {
+        name: "the recorder",
+        libraries: vec![kpx_tests::recorder().into()],
+        variables: &[],
+    }
+}
+
 /// bpftrace, counting and timing a workload's calls.
 pub struct Bpftrace(Process);
 

@@ -89,8 +89,19 @@ pub fn under_kpx(
 }
 
 fn steady(name: &str, workload: Workload, rounds: usize) {
-    let job = workload.start(None);
-    let mut untraced = under_kpx(name, &job, workload, &BUDGETS, rounds);
+    steady_with(name, workload, None, &BUDGETS, rounds);
+}
+
+/// With the `recorder`, bpftrace is left out.
+pub fn steady_with(
+    name: &str,
+    workload: Workload,
+    recorder: Option<&Preloaded>,
+    budgets: &[(f64, &[&str])],
+    rounds: usize,
+) {
+    let job = workload.start(recorder);
+    let mut untraced = under_kpx(name, &job, workload, budgets, rounds);
     if let Workload::Threads(mode) = workload {
         let per_round = if mode == "switches" { 2.0 } else { 1.0 };
         let untraced: Vec<_> = untraced
@@ -111,17 +122,19 @@ fn steady(name: &str, workload: Workload, rounds: usize) {
             &Vec::from_iter(untraced.iter().map(|it| it.by_wall_clock)),
         );
     }
-    attempt(&format!("{name}, bpftrace"), || {
-        let bpftrace = Bpftrace::attach(&job, workload);
-        let speeds = peer_speeds(&job, rounds);
-        bpftrace.detach();
-        peer_row(
-            name,
-            "bpftrace",
-            around(&job, &mut untraced).by_wall_clock,
-            &speeds,
-        );
-    });
+    if recorder.is_none() {
+        attempt(&format!("{name}, bpftrace"), || {
+            let bpftrace = Bpftrace::attach(&job, workload);
+            let speeds = peer_speeds(&job, rounds);
+            bpftrace.detach();
+            peer_row(
+                name,
+                "bpftrace",
+                around(&job, &mut untraced).by_wall_clock,
+                &speeds,
+            );
+        });
+    }
     drop(job);
     let untraced: Vec<_> = untraced.iter().map(|speed| speed.by_wall_clock).collect();
     for profiler in peers::preloaded() {
@@ -140,13 +153,17 @@ fn peer_speeds(job: &Job, rounds: usize) -> Vec<f64> {
 }
 
 pub fn hpcc(rounds: usize) {
+    hpcc_with(None, &BUDGETS, rounds);
+}
+
+pub fn hpcc_with(recorder: Option<&Preloaded>, budgets: &[(f64, &[&str])], rounds: usize) {
     let name = "HPCC";
     let plain = |profiler: Option<&Preloaded>| speed_of_run(&mut Workload::Hpcc.hold(profiler));
     let mut untraced = vec![plain(None)];
-    for (budget, options) in BUDGETS {
+    for &(budget, options) in budgets {
         attempt(name, || {
             let round = |_| {
-                let mut job = Workload::Hpcc.hold(None);
+                let mut job = Workload::Hpcc.hold(recorder);
                 let trial = Trial::begin(&job, options);
                 let speed = speed_of_run(&mut job);
                 let costs = trial.end(&job);
@@ -162,13 +179,15 @@ pub fn hpcc(rounds: usize) {
         return noise_row(name, &untraced);
     }
     // One run each, as they take many times as long.
-    attempt("HPCC, bpftrace", || {
-        let mut job = Workload::Hpcc.hold(None);
-        let bpftrace = Bpftrace::attach(&job, Workload::Hpcc);
-        let speed = speed_of_run(&mut job);
-        bpftrace.detach();
-        peer_row(name, "bpftrace", median(&untraced), &[speed]);
-    });
+    if recorder.is_none() {
+        attempt("HPCC, bpftrace", || {
+            let mut job = Workload::Hpcc.hold(None);
+            let bpftrace = Bpftrace::attach(&job, Workload::Hpcc);
+            let speed = speed_of_run(&mut job);
+            bpftrace.detach();
+            peer_row(name, "bpftrace", median(&untraced), &[speed]);
+        });
+    }
     for profiler in peers::preloaded() {
         attempt(&format!("HPCC, {}", profiler.name), || {
             peer_row(

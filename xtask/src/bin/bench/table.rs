@@ -31,6 +31,7 @@ impl Unit {
             _ if value.is_infinite() => "never".into(),
             Self::Seconds => format!("{value:.2} s"),
             Self::Microseconds => format!("{:.2} µs", value * 1e6),
+            Self::Nanoseconds if value.abs() < 20e-9 => format!("{:.1} ns", value * 1e9),
             Self::Nanoseconds => format!("{:.0} ns", value * 1e9),
             Self::Ratio => format!("{value:.2}×"),
             Self::Percent => format!("{:.2}%", value * 100.0),

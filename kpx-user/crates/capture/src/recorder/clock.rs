@@ -125,9 +125,8 @@ impl TickClock {
         ((u128::from(ticks) * self.mean_slope as u128) >> FRACTION_BITS) as u64
     }
 
-    pub fn ticks_in(&self, duration_ns: u64) -> u64 {
-        (self.now.ticks).saturating_add(
-            ((u128::from(duration_ns) << FRACTION_BITS) / self.mean_slope as u128) as u64,
-        )
+    pub fn ticks_at(&self, time_ns: u64) -> u64 {
+        let ahead_ns = i128::from(time_ns) - i128::from(self.now.time_ns);
+        (self.now.ticks).saturating_add_signed(((ahead_ns << FRACTION_BITS) / i128::from(self.mean_slope)) as i64)
     }
 }

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
 use anyhow::{Context, Result, ensure};
 use kpx_common::recorder::table::FUNCTIONS;
-use kpx_common::recorder::{Control, MEMORY_NAME, SLOTS, Settings, Slot, level, slot_offset};
+use kpx_common::recorder::{Control, MEMORY_LINK, SLOTS, Settings, Slot, level, slot_offset};
 use memmap2::{MmapOptions, MmapRaw};
 use rustix::fs::{SealFlags, fcntl_get_seals};
 
@@ -52,8 +52,8 @@ fn open_if(
 }
 
 fn is_memory(link: &Path) -> bool {
-    let name = format!("/memfd:{} (deleted)", MEMORY_NAME.to_string_lossy());
-    link.read_link().is_ok_and(|it| it == Path::new(&name))
+    
+    link.read_link().is_ok_and(|it| it == Path::new(MEMORY_LINK))
 }
 
 impl RecorderMemory {

@@ -111,6 +111,24 @@ impl ClockMapping {
         Some(Self(knots))
     }
 
+    /// From the same synchronising calls on two hosts, in order. `None` if there are none, or they contradict
+    /// each other and so are not the same.
+    pub fn between(own: &[SyncSpan], theirs: &[SyncSpan]) -> Option<Self> {
+        let bounds =
+            |(&[entry, exit], &[their_entry, their_exit]): (&SyncSpan, &SyncSpan)| OffsetBounds {
+                time_ns: exit,
+                low_ns: their_entry - exit,
+                high_ns: their_exit - entry,
+            };
+        let all = Vec::from_iter(own.iter().zip(theirs).map(bounds));
+        let mapping = Self::through(all.clone())?;
+        let agrees = |it: &OffsetBounds| {
+            let known = mapping.0[0].at(it.time_ns);
+            it.low_ns <= known.high_ns && known.low_ns <= it.high_ns
+        };
+        all.iter().all(agrees).then_some(mapping)
+    }
+
     /// Each stretch gets a knot, at its tightest bounds.
     fn through(mut all: Vec<OffsetBounds>) -> Option<Self> {
         all.sort_by_key(|it| it.time_ns);

@@ -9,8 +9,8 @@ use super::clocks::{SyncSpan, signed};
 use crate::reader::Reader;
 use crate::{Calls, Clock, Content, Header, Outcome};
 
-/// `Record`'s fields for processes, communicators, calls, progress and clocks.
-const FIELDS: [u32; 5] = [2, 12, 13, 15, 21];
+/// `Record`'s fields for processes, communicators, coverage, calls, progress and clocks.
+const FIELDS: [u32; 6] = [2, 10, 12, 13, 15, 21];
 /// No rank leaves these before all have entered, given data.
 const SYNCHRONISING: [&str; 4] = [
     "MPI_Barrier",
@@ -18,6 +18,8 @@ const SYNCHRONISING: [&str; 4] = [
     "MPI_Allgather",
     "MPI_Alltoall",
 ];
+/// Too few for a ring to have dropped any.
+const FIRST_SYNC_SPANS: usize = 256;
 const MOST_SYNC_SPANS: usize = 1 << 20;
 
 #[derive(Default)]
@@ -27,6 +29,8 @@ pub struct Prescan {
     pub ranks: BTreeSet<u32>,
     /// Of one thread of one rank.
     pub sync_spans: Vec<SyncSpan>,
+    /// Up to here every one since the start of the run has been seen, as far as the governor goes.
+    shed_from_ns: Option<u64>,
     pub end_ns: u64,
     pub has_calls: bool,
 }
@@ -45,6 +49,9 @@ impl Prescan {
             match record {
                 Content::Clock(clock) => prescan.clocks.push(clock),
                 Content::Process(it) if it.mpi.is_some() => prescan.ranks.extend(it.world_rank),
+                Content::Coverage(it) if !it.shed_calls.is_empty() && world.is_some() => {
+                    _ = prescan.shed_from_ns.get_or_insert(it.time_ns)
+                }
                 Content::Progress(it) => prescan.end_ns = it.time_ns,
                 Content::Communicator(it) if it.world => {
                     world.get_or_insert((it.process, it.id));
@@ -62,6 +69,21 @@ impl Prescan {
             }
         }
         Ok(prescan)
+    }
+
+    /// Of a launched run: the first ones, which are the same calls on every host.
+    pub fn first_sync_spans(&self) -> &[SyncSpan] {
+        let until_ns = if self.header.launched {
+            signed(self.shed_from_ns.unwrap_or(u64::MAX))
+        } else {
+            0
+        };
+        &self.sync_spans[..self
+            .sync_spans
+            .iter()
+            .take(FIRST_SYNC_SPANS)
+            .take_while(|it| it[1] < until_ns)
+            .count()]
     }
 
     fn add_sync_spans(&mut self, calls: &Calls, world: u32) {

@@ -74,7 +74,7 @@ impl Recorded {
             .memory
             .control()
             .lease_until
-            .swap(clock.ticks_in(term_ns), Relaxed);
+            .swap(clock.ticks_at(clock.now_ns() + term_ns), Relaxed);
         if until < clock.ticks() && self.is_awake {
             self.lost_counts = true;
             self.memory.set_levels(&self.levels);

@@ -1,4 +1,4 @@
-//! Finds the links in the descriptor table, and removes them all at once.
+//! Finds the links in the descriptor table, and removes them all at once. The recorders go to sleep.
 //!
 //! It goes by the table itself, since a tracer can be stopped between making a link and noting it.
 //! Each link gets a process, so that they share the grace periods that closing takes.
@@ -7,8 +7,10 @@ use std::ffi::{CStr, c_void};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 
+use kpx_common::recorder::table::FUNCTIONS;
+use kpx_common::recorder::{MEMORY_LINK, level};
 use memmap2::MmapMut;
-use rustix::fs::{Mode, OFlags, RawDir, open, readlinkat_raw};
+use rustix::fs::{Mode, OFlags, RawDir, SealFlags, fcntl_get_seals, open, openat, readlinkat_raw};
 
 use crate::lease::Lease;
 
@@ -41,9 +43,8 @@ pub fn remove_links(lease: &Lease, goes: impl Fn(RawFd) -> bool, with_perf_event
         let is_link = match &target[..length] {
             b"anon_inode:bpf_link" => true,
             b"anon_inode:[perf_event]" => with_perf_events,
-            _ => false,
-        };
-        if !is_link || !goes(link) {
+            target if target == MEMORY_LINK.as_bytes() => return put_to_sleep(table.as_fd(), name),
+_ => false, }; if !is_link || !goes(link) {
             return;
         }
         if found % MOST_CLOSERS == 0 {
@@ -59,6 +60,14 @@ pub fn remove_links(lease: &Lease, goes: impl Fn(RawFd) -> bool, with_perf_event
     });
     await_closers();
     found > 0
+}
+
+/// The lease would do it too, but later than the gap begins.
+fn put_to_sleep(table: BorrowedFd, name: &CStr) {
+ // The tracer may have closed the number and reused it meanwhile, but no other file of its own has seals.
+ if let Ok(memory) = openat(table, name, OFlags::WRONLY | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())
+  && fcntl_get_seals(&memory).is_ok_and(|it| it.contains(SealFlags::SHRINK)) {
+  rustix::io::pwrite(&memory, &[level::ASLEEP; FUNCTIONS], 0).ok(); }
 }
 
 /// Does the work itself if no process can be made.

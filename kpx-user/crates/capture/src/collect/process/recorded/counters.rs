@@ -11,6 +11,7 @@ use rustc_hash::FxHashMap;
 
 use crate::collect::process::WatchedProcess;
 use crate::collect::writer::RecordWriter;
+use crate::lease;
 
 /// Calls, ticks, bytes sent, bytes received, and messages of the row's size class.
 type Amounts = [u64; 5];
@@ -184,7 +185,8 @@ impl WatchedProcess {
     pub fn read_counters(&mut self, out: &mut RecordWriter) -> Option<()> {
         self.read_eventless_calls(|_, _| {});
         let recorded = self.recorded.as_mut().filter(|_| !self.calls.is_paused)?;
-        let (clock, now_ticks) = (recorded.clock, recorded.clock.ticks());
+        let clock = recorded.clock;
+let now_ticks = lease::lapsed_at_ns().map_or_else(|| clock.ticks(), |it| clock.ticks_at(it));
         for place in 0..recorded.counters.len() {
             let (slot, mut timed_ns) = (recorded.memory.slot(place), 0_u64);
             recorded.counters[place].read(slot, now_ticks, |kind, site, gain| {
