@@ -105,6 +105,8 @@ pub struct Slot {
     pub open_site: [AtomicU64; 2],
     /// When that call began, if it is timed and has no events; or 0.
     pub open_since: AtomicU64,
+    /// Of the calls that were only counted, those that took the long way.
+    pub looked_up_calls: AtomicU64,
     /// By function: the calls that had no events.
     pub eventless_calls: [AtomicU64; FUNCTIONS],
     pub rows: [Row; ROWS],

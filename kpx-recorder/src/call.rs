@@ -60,10 +60,9 @@ impl<'a> Call<'a> {
     /// The array that an argument points to, as 32-bit words.
     #[inline(always)]
     pub fn words(self, argument: Argument, first: usize, count: usize) -> Option<&'a [u32]> {
-        let address = self
-            .raw(argument)
-            .filter(|&it| it >= LOWEST_POINTER && it % 4 == 0)?;
+        let address = self.raw(argument).filter(|&it| it >= LOWEST_POINTER)?;
         // SAFETY: MPI reads or writes the same words during the call, and the program may not meanwhile.
+        // MPI needs them aligned too.
         Some(unsafe { core::slice::from_raw_parts((address as *const u32).add(first), count) })
     }
 

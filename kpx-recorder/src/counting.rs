@@ -15,11 +15,11 @@ use crate::call::Call;
 use crate::rows::add;
 use crate::stubs::Frame;
 use crate::system::{self, PAGE_BYTES};
-use crate::thread::Thread;
-use crate::{memory, mpi};
+use crate::thread::{MOST_HANDLES, Thread};
+use crate::{memory, mpi, repeats};
 
 /// A call that is only counted reads no clock, so the lease is looked at only so often.
-const CALLS_PER_LOOK: u64 = 1024;
+pub const CALLS_PER_LOOK: u64 = 1024;
 /// The tracer has to see in time that timing costs too much.
 const TIMED_CALLS_PER_BELL: u64 = 32 * CALLS_PER_LOOK;
 /// A call from further down is on another stack.
@@ -75,10 +75,7 @@ fn abandon(thread: &Thread) {
             row::UNFINISHED
         };
         add(
-            &thread
-                .rows
-                .row(thread.open.site.get(), function | unfinished)
-                .calls,
+            &thread.rows.row(thread.site(), function | unfinished).calls,
             1,
         );
     }
@@ -102,20 +99,35 @@ fn open(thread: &Thread, frame: &Frame) {
     let level = thread.control.levels[frame.function()].load(Relaxed);
     mark_open(thread, frame);
     thread.open.level.set(level);
-    if level > level::COUNTED
-        || call.is(traits::USES_UP_HANDLES)
-        || call.settings.all_bindings.contains(frame.return_address())
-    {
+    if level > level::COUNTED || call.settings.all_bindings.contains(frame.return_address()) {
         return open_fully(thread, frame);
     }
+    keep_handles(thread, call);
     publish(thread, frame, [frame.return_address(), 0]);
+}
+
+#[inline(always)]
+fn keep_handles(thread: &Thread, call: Call) {
+    if call.is(traits::USES_UP_HANDLES) {
+        let (argument, count) = if call.has(A::HandleIn) {
+            (A::HandleIn, 1)
+        } else {
+            (A::Requests, call.length().min(MOST_HANDLES))
+        };
+        let words = call
+            .words(argument, 0, count * call.handle_width())
+            .unwrap_or_default();
+        // Volatile keeps a few words from becoming a call of `memcpy`.
+        // SAFETY: each is a word of the slice.
+        (thread.handle_words.iter().zip(words))
+            .for_each(|(to, from)| to.set(unsafe { core::ptr::read_volatile(from) }));
+    }
 }
 
 /// The tracer counts the call from here on.
 #[inline(always)]
 fn publish(thread: &Thread, frame: &Frame, site: [u64; 2]) {
     let slot = thread.rows.slot;
-    thread.open.site.set(site);
     slot.open_site[0].store(site[0], Relaxed);
     slot.open_site[1].store(site[1], Relaxed);
     slot.open_function
@@ -135,16 +147,7 @@ extern "C" fn open_fully(thread: &Thread, frame: &Frame) {
         true => thread.callers.site(frame, call.settings),
         false => [frame.return_address(), 0],
     };
-    if call.is(traits::USES_UP_HANDLES) {
-        let argument = if call.has(A::HandleIn) {
-            A::HandleIn
-        } else {
-            A::Requests
-        };
-        for (place, handle) in thread.handles.iter().take(call.length()).enumerate() {
-            handle.set(call.handle_at(argument, place).unwrap_or(0));
-        }
-    }
+    keep_handles(thread, call);
     publish(thread, frame, site);
     if thread.open.level.get() <= level::COUNTED {
         return;
@@ -178,17 +181,42 @@ pub extern "C" fn exit(frame: &Frame, result: i32) -> i32 {
     }
 }
 
+/// A poll that has found nothing is the commonest call by far, and takes the shortest way.
 #[inline(always)]
 fn close_counted(thread: &Thread, frame: &Frame, result: i32) -> i32 {
-    outcomes::count(
-        thread,
+    let (call, function) = (
         Call {
             frame,
             settings: thread.settings(),
         },
-        result,
-        0,
+        frame.function(),
     );
+    let calls = &thread.rows.slot.eventless_calls[function];
+    if result == 0
+        && call.has_found_nothing()
+        && !(calls.load(Relaxed) + 1).is_multiple_of(CALLS_PER_LOOK)
+        && let Some(row) = thread.rows.usual_row(thread.site(), function as u64)
+    {
+        thread.rows.slot.open_function.store(0, Relaxed);
+        add(&row.calls, 1);
+        add(calls, 1);
+        thread.open.return_slot.set(0);
+        return 0;
+    }
+    close_other(thread, frame, result)
+}
+
+#[inline(never)]
+extern "C" fn close_other(thread: &Thread, frame: &Frame, result: i32) -> i32 {
+    let call = Call {
+        frame,
+        settings: thread.settings(),
+    };
+    let (row, volume) = outcomes::count(thread, call, result, 0);
+    add(&thread.rows.slot.looked_up_calls, 1);
+    if result == 0 {
+        repeats::remember(thread, call, row, volume);
+    }
     note_eventless(thread, frame.function());
     thread.open.return_slot.set(0);
     result
@@ -209,7 +237,7 @@ extern "C" fn close_timed(thread: &Thread, frame: &Frame, result: i32) -> i32 {
     );
     let has_events = thread.open.level.get() == level::EVENTS;
     slot.open_since.store(0, Relaxed);
-    let volume = outcomes::count(
+    let (_, volume) = outcomes::count(
         thread,
         call,
         result,

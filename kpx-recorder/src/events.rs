@@ -12,6 +12,7 @@ use kpx_common::recorder::Site;
 use kpx_common::recorder::ring::{
     ARRAY_WORDS, CALL_WORDS, Enter, Exit, Header, MOST_MEMBERS, Ring, WORDS, kind,
 };
+use kpx_common::recorder::table::traits;
 
 use crate::call::Call;
 use crate::{communicators, memory};
@@ -20,6 +21,7 @@ use crate::{communicators, memory};
 const WORDS_PER_BELL: u64 = WORDS as u64 / 8;
 /// Kept for the calls that bound or pause the run.
 const RESERVE_WORDS: u64 = 1024;
+const AHEAD_WORDS: usize = 128;
 
 pub struct RingWriter {
     pub tid: Cell<u32>,
@@ -112,7 +114,15 @@ impl RingWriter {
 
     #[inline(always)]
     pub fn enter(&self, ring: &Ring, call: Call, site: Site, ticks: u64) {
-        if call.has(A::Requests) {
+        // The tracer's CPU has had these lines last.
+        for line in [AHEAD_WORDS, AHEAD_WORDS + 8, AHEAD_WORDS + 16] {
+            // SAFETY: a prefetch cannot fault.
+            unsafe {
+                core::arch::asm!("prefetchw [{}]", in(reg) self.next::<u64>(ring).wrapping_add(line), options(nostack, preserves_flags, readonly))
+            };
+        }
+        let uses_up_handles = call.is(traits::USES_UP_HANDLES);
+        if uses_up_handles {
             self.put_list(
                 ring,
                 call,
@@ -128,10 +138,15 @@ impl RingWriter {
         unsafe {
             (*enter).site = site;
             (*enter).stack_pointer = call.frame.return_slot();
-            (*enter).handle_in = call.handle_at(A::HandleIn, 0).unwrap_or(0);
-            for place in (0..6).chain(6..count) {
-                (&raw mut (*enter).arguments[place]).write_volatile(call.frame.arguments[place]);
-            }
+            (*enter).handle_in = uses_up_handles
+                .then(|| call.handle_at(A::HandleIn, 0))
+                .flatten()
+                .unwrap_or(0);
+            let copy = |place: usize| {
+                (&raw mut (*enter).arguments[place]).write_volatile(call.frame.arguments[place])
+            };
+            (0..6).for_each(copy);
+            (6..count).for_each(copy);
         }
         self.put(
             ring,
@@ -165,10 +180,7 @@ impl RingWriter {
         (result, volume, shape): (i32, Volume, Shape),
         ticks: u64,
     ) {
-        let has_outputs = [A::HandleOut, A::Flag, A::Index, A::Status, A::Statuses]
-            .into_iter()
-            .any(|it| call.has(it));
-        let bytes = if has_outputs && result == 0 {
+        let bytes = if call.is(traits::HAS_OUTPUTS) && result == 0 {
             self.outputs(ring, call)
         } else {
             offset_of!(Exit, handle)
@@ -193,7 +205,7 @@ impl RingWriter {
             call.settings.status_bytes as usize / 4,
         );
         let index = call.int_at(A::Index, 0).unwrap_or(0);
-        if has_found {
+        if has_found && call.has(A::Statuses) {
             let count = if call.has(A::Indices) {
                 index.max(0) as usize
             } else {

@@ -16,6 +16,7 @@ mod memory;
 mod mpi;
 mod objects;
 mod redirect;
+mod repeats;
 mod requests;
 mod rows;
 mod sizes;

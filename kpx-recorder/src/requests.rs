@@ -48,6 +48,8 @@ static TABLE: [Entry; ENTRIES] = unsafe { core::mem::zeroed() };
 
 #[inline(always)]
 fn search(handle: u64, may_add: bool) -> Option<&'static Entry> {
+    // No handle is 0, which stands for one that is not known.
+    (handle != 0).then_some(())?;
     for step in 0..LONGEST_SEARCH {
         let entry = &TABLE[(hash(handle) + step) % ENTRIES];
         match entry.handle.load(Relaxed) {

@@ -52,15 +52,19 @@ fn first_place(site: Site, kind: u64) -> usize {
 impl Rows {
     #[inline(always)]
     pub fn row(&self, site: Site, kind: u64) -> &'static Row {
+        self.usual_row(site, kind)
+            .unwrap_or_else(|| self.search(site[0], site[1], kind | self.pause.get()))
+    }
+
+    /// The same, if it exists and has the first place that it could.
+    #[inline(always)]
+    pub fn usual_row(&self, site: Site, kind: u64) -> Option<&'static Row> {
         let kind = kind | self.pause.get();
-        match self
+        let row = self
             .slot
             .rows
-            .get(usize::from(self.places[first_place(site, kind)].get()).wrapping_sub(1))
-        {
-            Some(row) if has_key(row, site, kind) => row,
-            _ => self.search(site[0], site[1], kind),
-        }
+            .get(usize::from(self.places[first_place(site, kind)].get()).wrapping_sub(1));
+        row.filter(|it| has_key(it, site, kind))
     }
 
     #[cold]

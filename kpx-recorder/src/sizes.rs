@@ -27,6 +27,10 @@ impl DatatypeSizes {
             _ => count.checked_mul(ask_size(known, datatype, settings)?),
         }
     }
+
+    pub fn is_predefined(&self, datatype: u64) -> bool {
+        self.0[hash(datatype) % KNOWN_DATATYPES].get().0 == datatype
+    }
 }
 
 #[inline(never)]

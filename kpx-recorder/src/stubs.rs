@@ -7,8 +7,8 @@ use core::mem::offset_of;
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use kpx_common::capture::MAX_ARGUMENTS;
-use kpx_common::recorder::Control;
 use kpx_common::recorder::table::{CallTable, FUNCTIONS, MARK, Signature};
+use kpx_common::recorder::{Control, level};
 
 use crate::system::{self, PAGE_BYTES, number};
 
@@ -96,8 +96,8 @@ pub fn follow(control: &'static Control) -> Option<()> {
 core::arch::global_asm!(
     ".section .rodata.kpx_table, \"a\"",
     ".balign 64",
-    ".globl kpx_table, kpx_stubs",
-    ".hidden kpx_table, kpx_stubs, {gate}, {real}",
+    ".globl kpx_table, kpx_stubs, kpx_record",
+    ".hidden kpx_table, kpx_stubs, kpx_record, {gate}, {real}",
     "kpx_table:",
     ".quad {mark}",
     ".zero {table_bytes} - 8",
@@ -111,17 +111,18 @@ core::arch::global_asm!(
     "  .balign {stub_bytes}",
     "  mov r11, [rip + {gate}]",
     "  lea r10, [rip + {gate} + 8 + .Lfunction]",
-    "  cmp byte ptr [r10 + r11], 0",
-    "  jne 2f",
+    "  cmp byte ptr [r10 + r11], {counted}",
+    "  jae 2f",
     "  jmp [rip + {real} + 8 * .Lfunction]",
     "2:",
     "  mov r10d, offset .Lfunction",
-    "  jmp .Lrecord",
+    "  je kpx_repeat",
+    "  jmp kpx_record",
     "  .set .Lfunction, .Lfunction + 1",
     ".endr",
 
     ".balign {stub_bytes}",
-    ".Lrecord:",
+    "kpx_record:",
     "  sub rsp, {frame_bytes}",
     ".cfi_adjust_cfa_offset {frame_bytes}",
     "  mov [rsp + {frame}], rdi",
@@ -165,6 +166,7 @@ core::arch::global_asm!(
     "  jnz 4b",
     "  jmp 3b",
     ".cfi_endproc",
+    counted = const level::COUNTED,
     mark = const MARK,
     table_bytes = const size_of::<CallTable>(),
     stack_words = const offset_of!(CallTable, signatures) + offset_of!(Signature, stack_words),

@@ -10,6 +10,7 @@ use kpx_common::recorder::{Control, SLOTS, Settings, Site, row};
 use crate::callers::Callers;
 use crate::communicators::Communicators;
 use crate::events::RingWriter;
+use crate::repeats::Repeats;
 use crate::rows::Rows;
 use crate::sizes::DatatypeSizes;
 use crate::{memory, system};
@@ -29,7 +30,7 @@ pub struct OpenCall {
     /// Where its return address lies; 0 for no call.
     pub return_slot: Cell<u64>,
     pub return_address: Cell<u64>,
-    pub site: Cell<Site>,
+
     pub level: Cell<u8>,
 }
 
@@ -39,16 +40,17 @@ pub struct Thread {
     pub open: OpenCall,
     pub control: &'static Control,
     /// The control block's, when the caches were last made to fit.
-    changes: Cell<u32>,
+    pub changes: Cell<u32>,
     pub waking: Cell<u32>,
     pub ring: RingWriter,
     settings: UnsafeCell<Settings>,
     pub sizes: DatatypeSizes,
+    pub repeats: Repeats,
     pub rows: Rows,
     pub communicators: Communicators,
     pub callers: Callers,
     /// The open call's, from before it overwrote them.
-    pub handles: [Cell<u64>; MOST_HANDLES],
+    pub handle_words: [Cell<u32>; 2 * MOST_HANDLES],
 }
 
 // Stable Rust has no thread-local variables without `std`.
@@ -63,7 +65,7 @@ core::arch::global_asm!(
 );
 
 /// As a thread's variable: it has found no slot.
-const WITHOUT_SLOT: usize = 1;
+pub const WITHOUT_SLOT: usize = 1;
 
 #[inline(always)]
 fn variable() -> usize {
@@ -110,6 +112,15 @@ impl Thread {
     }
 
     #[inline(always)]
+    pub fn site(&self) -> Site {
+        self.rows
+            .slot
+            .open_site
+            .each_ref()
+            .map(|it| it.load(Relaxed))
+    }
+
+    #[inline(always)]
     pub fn is_behind(&self) -> bool {
         self.control.changes.load(Relaxed) != self.changes.get()
     }
@@ -132,6 +143,21 @@ impl Thread {
             self.settings().follows_pcontrol != 0 && PAUSED_IN.load(Relaxed) == self.waking.get();
         self.rows.pause.set(if is_paused { row::PAUSED } else { 0 });
         self.communicators.forget();
+    }
+
+    /// One of those that the open call was given; 0 for none.
+    #[inline(always)]
+    pub fn handle(&self, place: usize) -> u64 {
+        let word = |place: usize| {
+            self.handle_words
+                .get(place)
+                .map_or(0, |it| u64::from(it.get()))
+        };
+        match self.settings().handle_mask {
+            0 => 0,
+            u64::MAX => word(2 * place) | word(2 * place + 1) << 32,
+            _ => word(place),
+        }
     }
 
     /// Has every thread's caches go before its next call.

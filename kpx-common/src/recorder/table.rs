@@ -67,4 +67,6 @@ pub mod traits {
     pub const LEAVES_OUT_FIRST: u8 = 16;
     /// It is given handles that it may overwrite.
     pub const USES_UP_HANDLES: u8 = 32;
+    /// It writes a handle, a flag, an index or statuses.
+    pub const HAS_OUTPUTS: u8 = 64;
 }

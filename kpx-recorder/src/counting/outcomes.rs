@@ -17,9 +17,9 @@ use crate::thread::{PAUSED_IN, Thread};
 /// The handle that a matched probe of `MPI_PROC_NULL` has given.
 static EMPTY_MESSAGE: AtomicU64 = AtomicU64::new(0);
 
-/// Returns what the call has posted.
+/// Returns its row, and what it has posted.
 #[inline(always)]
-pub fn count(thread: &Thread, call: Call, result: i32, ticks: u64) -> Volume {
+pub fn count(thread: &Thread, call: Call, result: i32, ticks: u64) -> (&'static Row, Volume) {
     thread.rows.slot.open_function.store(0, Relaxed);
     let (row, volume) = match call.signature().action {
         _ if result != 0 => (site_row(thread, call, 0), Volume::NOTHING),
@@ -31,15 +31,14 @@ pub fn count(thread: &Thread, call: Call, result: i32, ticks: u64) -> Volume {
     if ticks != 0 {
         add(&row.ticks, ticks);
     }
-    volume
+    (row, volume)
 }
 
 #[inline(always)]
 fn site_row(thread: &Thread, call: Call, more_kind: u64) -> &'static Row {
-    thread.rows.row(
-        thread.open.site.get(),
-        call.frame.function() as u64 | more_kind,
-    )
+    thread
+        .rows
+        .row(thread.site(), call.frame.function() as u64 | more_kind)
 }
 
 /// What `transfer` does, for the commonest call.
@@ -105,7 +104,7 @@ fn count_other(thread: &Thread, call: Call) -> (&'static Row, Volume) {
         action::START => start(thread, call),
         action::COMPLETE => complete(thread, call),
         action::FREE_REQUEST => {
-            if let Some(entry) = requests::find(thread.handles[0].get()) {
+            if let Some(entry) = requests::find(thread.handle(0)) {
                 entry.forget_persistent();
                 entry
                     .take_pending(thread.waking.get())
@@ -150,7 +149,7 @@ fn receive(thread: &Thread, call: Call) -> (&'static Row, Volume) {
 #[inline(always)]
 fn pending(thread: &Thread, call: Call, buffer_bytes: Option<u64>, is_exchange: bool) -> Receive {
     Receive {
-        site: thread.open.site.get(),
+        site: thread.site(),
         function: call.frame.function() as u16,
         buffer_bytes,
         is_exchange,
@@ -159,7 +158,7 @@ fn pending(thread: &Thread, call: Call, buffer_bytes: Option<u64>, is_exchange: 
 
 fn transfer(thread: &Thread, call: Call, mut volume: Volume) -> (&'static Row, Volume) {
     let has_sender = match call.has(A::HandleIn) {
-        true => thread.handles[0].get() != EMPTY_MESSAGE.load(Relaxed),
+        true => thread.handle(0) != EMPTY_MESSAGE.load(Relaxed),
         false => !call.names_nobody(A::Source),
     };
     if !has_sender {
@@ -288,12 +287,7 @@ fn arrive(thread: &Thread, receive: &Receive, status: Option<Status>) -> Option<
 }
 
 fn start(thread: &Thread, call: Call) {
-    for handle in thread
-        .handles
-        .iter()
-        .take(call.length())
-        .map(core::cell::Cell::get)
-    {
+    for handle in (0..call.length()).map(|it| thread.handle(it)) {
         match requests::find(handle).and_then(|it| it.persistent(thread.waking.get())) {
             Some((transfer, destination)) => {
                 destination.inspect(|&it| send_to(thread, it, transfer.volume.sent));
@@ -320,11 +314,7 @@ fn start(thread: &Thread, call: Call) {
 #[inline(always)]
 fn complete(thread: &Thread, call: Call) {
     let finish = |place: usize, status_place: usize| {
-        let handle = thread
-            .handles
-            .get(place)
-            .filter(|_| place < call.length())?
-            .get();
+        let handle = (place < call.length()).then(|| thread.handle(place))?;
         let receive = requests::find(handle)?.take_pending(thread.waking.get())?;
         let is_described = !receive.is_exchange || call.settings.describes_exchanges != 0;
         arrive(

@@ -126,7 +126,12 @@ fn a_full_ring_loses_single_calls_and_no_count() {
 fn a_program_without_mpi_notices_nothing() {
     let stage = Stage::default();
     for flag in ["-O2", "-pg", "-fsanitize=address"] {
-        let mut program = Command::new(Program::new("no_mpi.c").flag("-fno-omit-frame-pointer").flag(flag).build_without_mpi());
+        let mut program = Command::new(
+            Program::new("no_mpi.c")
+                .flag("-fno-omit-frame-pointer")
+                .flag(flag)
+                .build_without_mpi(),
+        );
         let alone = stage.run(&mut program).success();
         let preloaded = stage.run(program.env("LD_PRELOAD", recorder())).success();
         assert_eq!(

@@ -5,9 +5,7 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 
-use kpx_tests::{
-    Cluster, Job, Json, Mpi, Report, Stage, Tracer, assert_near, kpx_trace, source,
-};
+use kpx_tests::{Cluster, Job, Json, Mpi, Report, Stage, Tracer, assert_near, kpx_trace, source};
 
 use crate::checks::{
     NOBODY, ROUNDS, assert_counted, assert_matches_ledger, assert_mentions, hand_to_nobody,
@@ -209,7 +207,8 @@ fn what_needs_probes_or_is_another_users_is_refused() {
     };
     assert_mentions(&refusal(&["--memory", "--", "true"]), &["--memory", "sudo"]);
     assert_mentions(
-        &refusal(&["-p", &job.pid().to_string()]), &["another user", "sudo"],
+        &refusal(&["-p", &job.pid().to_string()]),
+        &["another user", "sudo"],
     );
 }
 

@@ -236,12 +236,14 @@ pub fn await_removal() {
 }
 
 /// When the watchdog took the links, unless they are back.
+#[inline]
 pub fn lapsed_at_ns() -> Option<u64> {
     Some(shared()?.state.load(SeqCst) >> PHASE_BITS).filter(|&it| it != 0)
 }
 
 /// Stops a clock when the links go. The tracer can wake up anywhere in its work, and must not take
 /// the time since then for time that it saw.
+#[inline]
 pub fn observed(time_ns: u64) -> u64 {
     lapsed_at_ns().map_or(time_ns, |it| it.min(time_ns))
 }

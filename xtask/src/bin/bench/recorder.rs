@@ -18,7 +18,7 @@ const PAUSE_MS: u32 = 3;
 /// The CPU time of a call: in the rank, and in the tracer if there are options for one.
 fn call_cost(
     tool: Option<&Preloaded>,
-    (calls, pause_ms): (u32, u32),
+    (calls, pause_ms, kind): (u32, u32, &str),
     options: Option<&[&str]>,
 ) -> [f64; 2] {
     let stage = Stage::default();
@@ -28,7 +28,8 @@ fn call_cost(
         .args(tool.map(|it| preloading(&it.libraries)));
     command
         .arg(program("null_sends.c").build(&Mpi::open_mpi()))
-        .args([calls, pause_ms].map(|it| it.to_string()));
+        .args([calls, pause_ms].map(|it| it.to_string()))
+        .arg(kind);
     let mut job = Job::start_on(stage, &mut command, 1);
     let mut tracer = options.map(|it| job.attach(it));
     let tracer_s = || {
@@ -42,14 +43,31 @@ fn call_cost(
     let collector_s = tracer_s() - before_s;
     job.finish();
     if let Some(report) = tracer.as_mut().map(|it| it.report()) {
-        assert_eq!(report.call(0, "MPI_Send")["count"], calls);
+        assert_eq!(
+            report.call(
+                0,
+                if kind == "poll" {
+                    "MPI_Test"
+                } else {
+                    "MPI_Send"
+                }
+            )["count"],
+            calls
+        );
         assert_eq!(report["overhead"]["lost_events"], 0);
     }
-    [job.stage.notes(0)["call_s"], collector_s / f64::from(calls)]
+    [
+        job.stage.notes(0)["call_ns"] * 1e-9,
+        collector_s / f64::from(calls),
+    ]
 }
 
 pub fn call(rounds: usize) {
-    let (recorder, paced, flood) = (peers::recorder(), (PACED_CALLS, PAUSE_MS), (FLOOD_CALLS, 0));
+    let (recorder, paced, flood) = (
+        peers::recorder(),
+        (PACED_CALLS, PAUSE_MS, "same"),
+        (FLOOD_CALLS, 0, "same"),
+    );
     let mut figures = BTreeMap::<&str, Vec<f64>>::new();
     for _ in 0..rounds {
         let [bare, _] = call_cost(None, flood, None);
@@ -61,10 +79,17 @@ pub fn call(rounds: usize) {
             "counted",
             call_cost(Some(&recorder), flood, Some(&[]))[0] - bare,
         );
+        for kind in ["varied", "poll"] {
+            let flood = (FLOOD_CALLS / 4, 0, kind);
+            add(
+                kind,
+                call_cost(Some(&recorder), flood, Some(&[]))[0] - call_cost(None, flood, None)[0],
+            );
+        }
         add("rank", in_rank - bare);
         add("both", in_rank - bare + collector);
         for tool in peers::preloaded() {
-            let added = call_cost(Some(&tool), (PACED_CALLS / 4, PAUSE_MS), None)[0] - bare;
+            let added = call_cost(Some(&tool), (PACED_CALLS / 4, PAUSE_MS, "same"), None)[0] - bare;
             add(tool.name, added);
             if tool.name == "EZTrace" {
                 add("ratio", (in_rank - bare + collector) / added);
@@ -87,6 +112,18 @@ pub fn call(rounds: usize) {
         (
             "counted",
             "Added by counting",
+            Unit::Nanoseconds,
+            Target::AtMost(5e-9),
+        ),
+        (
+            "varied",
+            "The same, if its count keeps changing",
+            Unit::Nanoseconds,
+            Target::AtMost(5e-9),
+        ),
+        (
+            "poll",
+            "The same for an `MPI_Test` that finds nothing",
             Unit::Nanoseconds,
             Target::AtMost(5e-9),
         ),

@@ -199,6 +199,7 @@ impl ThreadTimeAccount {
         }
     }
 
+    #[inline]
     pub fn change(&mut self, time_ns: u64, cpu: CpuState) {
         self.advance(time_ns);
         if time_ns >= self.blind_until_ns {
@@ -244,6 +245,7 @@ impl ThreadTimeAccount {
         self.blind_until_ns = if blind { u64::MAX } else { time_ns };
     }
 
+    #[inline]
     pub fn owe(&mut self, source: CostSource, cost_ns: u64) {
         let owed = &mut self.owed_ns[source as usize];
         *owed = (*owed + cost_ns).min(MOST_OWED_NS);
@@ -295,6 +297,7 @@ impl ThreadTimeAccount {
         totals.seen_ns += elapsed_ns;
     }
 
+    #[inline]
     pub fn advance(&mut self, time_ns: u64) {
         if let Some(from_ns) = self.blind_from_ns.take_if(|it| *it <= time_ns) {
             self.set_blind(from_ns, true);

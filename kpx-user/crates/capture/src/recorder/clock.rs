@@ -127,6 +127,8 @@ impl TickClock {
 
     pub fn ticks_at(&self, time_ns: u64) -> u64 {
         let ahead_ns = i128::from(time_ns) - i128::from(self.now.time_ns);
-        (self.now.ticks).saturating_add_signed(((ahead_ns << FRACTION_BITS) / i128::from(self.mean_slope)) as i64)
+        (self.now.ticks).saturating_add_signed(
+            ((ahead_ns << FRACTION_BITS) / i128::from(self.mean_slope)) as i64,
+        )
     }
 }

@@ -52,8 +52,8 @@ fn open_if(
 }
 
 fn is_memory(link: &Path) -> bool {
-    
-    link.read_link().is_ok_and(|it| it == Path::new(MEMORY_LINK))
+    link.read_link()
+        .is_ok_and(|it| it == Path::new(MEMORY_LINK))
 }
 
 impl RecorderMemory {

@@ -13,12 +13,15 @@ use super::clock::TickClock;
 use super::memory::Levels;
 use crate::probes::governor::{self, PERIOD_NS, Shedding};
 
-/// In the processor's cycles, as `cargo xtask bench recorder` finds them: counting a call, and what timing
-/// and its events add beside the clock. Last, the collector's work on those.
-const COUNTING_CYCLES: f64 = 25.0;
+/// In the processor's cycles, as `cargo xtask bench recorder-call` finds them. Counting a call that repeats
+/// the last one at its site, a poll that finds nothing, and any other call.
+const REPEAT_CYCLES: f64 = 15.0;
+const POLL_CYCLES: f64 = 30.0;
+const COUNTING_CYCLES: f64 = 60.0;
+/// What timing and its events add to that beside the clock, and the collector's work on those.
 const TIMING_CYCLES: f64 = 15.0;
-const EVENTS_CYCLES: f64 = 35.0;
-const COLLECTOR_CYCLES: f64 = 400.0;
+const EVENTS_CYCLES: f64 = 40.0;
+const COLLECTOR_CYCLES: f64 = 600.0;
 /// The share of the budget for timing the shed calls.
 const SHARE: f64 = 0.3;
 const SPAN_NS: u64 = 2 * PERIOD_NS;
@@ -28,6 +31,8 @@ const ADVANCE_NS: u64 = PERIOD_NS / 2;
 /// In nanoseconds a call.
 #[derive(Clone, Copy)]
 pub struct RecorderCosts {
+    pub repeated: f64,
+    pub polled: f64,
     pub counted: f64,
     pub timed: f64,
     pub with_events: f64,
@@ -71,6 +76,8 @@ impl RecorderCosts {
         let (cycle, clock) = (cycle_ns(), step_ns(|_| black_box(clock.ticks())));
         let timed = (COUNTING_CYCLES + TIMING_CYCLES) * cycle + 2.0 * clock;
         Self {
+            repeated: REPEAT_CYCLES * cycle,
+            polled: POLL_CYCLES * cycle,
             counted: COUNTING_CYCLES * cycle,
             timed,
             with_events: timed + EVENTS_CYCLES * cycle,

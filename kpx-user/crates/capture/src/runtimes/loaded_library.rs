@@ -20,6 +20,15 @@ pub struct PredefinedHandles {
     pub no_op: Option<u64>,
 }
 
+impl PredefinedHandles {
+    pub const UNKNOWN: Self = Self {
+        comm_world: None,
+        comm_self: None,
+        request_null: None,
+        no_op: None,
+    };
+}
+
 pub struct LoadedLibrary {
     pub library: Arc<Library>,
     pub bias: u64,

@@ -30,6 +30,18 @@ fn signature(function: ProbeId, call: &Call) -> Signature {
             function.is_large() || call.has(Argument::Partitions),
         ),
         (traits::PERSISTENT, call.mode == Mode::Persistent),
+        (
+            traits::HAS_OUTPUTS,
+            [
+                Argument::HandleOut,
+                Argument::Flag,
+                Argument::Index,
+                Argument::Status,
+                Argument::Statuses,
+            ]
+            .into_iter()
+            .any(|it| call.has(it)),
+        ),
         (traits::SENDS, call.sends()),
         (traits::RECEIVES, call.receives()),
         (traits::LEAVES_OUT_FIRST, call.leaves_out_first()),

@@ -72,10 +72,10 @@ impl Collector {
         let to_ns = None;
         self.out.put(Content::Gap(Gap { from_ns, to_ns }));
         self.out.warn(WARNING.to_owned());
-self.put_recorders_to_sleep();
+        self.put_recorders_to_sleep();
         while self.drain() {}
         (self.table).note_losses(from_ns, &mut self.control.probes, &mut self.out);
-        
+
         self.table
             .iter_mut()
             .for_each(|it| it.interrupt_recorder(&mut self.out));

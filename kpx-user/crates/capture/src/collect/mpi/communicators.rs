@@ -72,7 +72,26 @@ impl Communicators {
     }
 
     /// Returns the id of the communicator on which a call named these peers.
+    #[inline(always)]
     pub fn used(
+        &mut self,
+        handle: u64,
+        shape: Shape,
+        peers: [i32; 2],
+        world: Option<u64>,
+        code: &ProcessCode,
+    ) -> u32 {
+        match self.by_handle.get(&handle) {
+            Some(known)
+                if known.shape == Some(shape) && !known.is_postponed && known.asked.is_none() =>
+            {
+                known.id
+            }
+            _ => self.learn(handle, shape, peers, world, code),
+        }
+    }
+
+    fn learn(
         &mut self,
         handle: u64,
         shape: Shape,

@@ -3,7 +3,7 @@
 use kpx_records::{ANY, Calls, NO_PEER, Outcome, RequestChange, UNKNOWN_PEER};
 
 /// Long enough to compress well, short enough to cost a thousand threads little memory.
-const BATCH_CALLS: usize = 4096;
+const BATCH_CALLS: usize = 2048;
 
 /// One end of a message.
 #[derive(Clone, Copy)]
@@ -27,6 +27,7 @@ impl Envelope {
     }
 }
 
+#[derive(Clone, Copy)]
 pub struct FinishedCall {
     pub call: u32,
     pub location: u32,
@@ -41,8 +42,10 @@ pub struct FinishedCall {
 
 #[derive(Default)]
 pub struct CallLog {
+    /// All but the calls' own.
     columns: Calls,
-    last_end_ns: u64,
+    /// With their numbers of request rows. Filling a column at a time later is faster.
+    calls: Vec<(FinishedCall, u32)>,
     last_request: u64,
     /// Request rows that belong to the next call.
     requests: u32,
@@ -66,30 +69,10 @@ impl CallLog {
         self.columns.hidden_wildcards += 1;
     }
 
+    #[inline]
     pub fn add_call(&mut self, finished: &FinishedCall) {
-        let columns = &mut self.columns;
-        if columns.call.is_empty() {
-            (columns.start_ns, self.last_end_ns) = (finished.start_ns, finished.start_ns);
-        }
-        columns.call.push(finished.call);
-        columns.location.push(finished.location);
-        columns
-            .gap_ns
-            .push(finished.start_ns.saturating_sub(self.last_end_ns));
-        columns
-            .duration_ns
-            .push(finished.end_ns.saturating_sub(finished.start_ns));
-        columns.push_outcome(finished.outcome);
-        columns.communicator.push(finished.communicator);
-        columns.send_peer.push(finished.send.peer);
-        columns.send_tag.push(finished.send.tag);
-        columns.send_bytes.push(finished.send.stored_bytes());
-        columns.receive_peer.push(finished.receive.peer);
-        columns.receive_tag.push(finished.receive.tag);
-        columns.receive_bytes.push(finished.receive.stored_bytes());
-        columns.new_communicator.push(finished.new_communicator);
-        columns.requests.push(std::mem::take(&mut self.requests));
-        self.last_end_ns = finished.end_ns;
+        self.calls
+            .push((*finished, std::mem::take(&mut self.requests)));
     }
 
     /// For a call that only marks a moment.
@@ -113,47 +96,54 @@ impl CallLog {
     }
 
     pub fn is_full(&self) -> bool {
-        self.columns
-            .call
-            .len()
-            .max(self.columns.request_delta.len())
-            >= BATCH_CALLS
+        self.calls.len().max(self.columns.request_delta.len()) >= BATCH_CALLS
     }
 
     pub fn take(&mut self, process: u32, tid: u32) -> Option<Calls> {
-        if self.columns.call.is_empty() {
+        let Some(start_ns) = self.calls.first().map(|it| it.0.start_ns) else {
             *self = Self::default();
             return None;
-        }
-        let next = Self {
-            columns: with_room(self.columns.call.len(), self.columns.request_delta.len()),
-            ..Self::default()
         };
-        Some(Calls {
+        let next = with_room(self.columns.request_delta.len());
+        let ends_ns = std::iter::once(start_ns).chain(self.calls.iter().map(|it| it.0.end_ns));
+        let calls = Calls {
             process,
             tid,
-            ..std::mem::replace(self, next).columns
-        })
+            start_ns,
+            call: column(&self.calls, |it| it.call),
+            location: column(&self.calls, |it| it.location),
+            gap_ns: self
+                .calls
+                .iter()
+                .zip(ends_ns)
+                .map(|(it, end_ns)| it.0.start_ns.saturating_sub(end_ns))
+                .collect(),
+            duration_ns: column(&self.calls, |it| it.end_ns.saturating_sub(it.start_ns)),
+            outcome: column(&self.calls, |it| it.outcome.into()),
+            communicator: column(&self.calls, |it| it.communicator),
+            send_peer: column(&self.calls, |it| it.send.peer),
+            send_tag: column(&self.calls, |it| it.send.tag),
+            send_bytes: column(&self.calls, |it| it.send.stored_bytes()),
+            receive_peer: column(&self.calls, |it| it.receive.peer),
+            receive_tag: column(&self.calls, |it| it.receive.tag),
+            receive_bytes: column(&self.calls, |it| it.receive.stored_bytes()),
+            new_communicator: column(&self.calls, |it| it.new_communicator),
+            requests: self.calls.iter().map(|it| it.1).collect(),
+            ..std::mem::replace(&mut self.columns, next)
+        };
+        self.calls.clear();
+        (self.last_request, self.requests) = (0, 0);
+        Some(calls)
     }
 }
 
-/// Growing the columns from nothing would take hundreds of allocations for each record.
-fn with_room(calls: usize, requests: usize) -> Calls {
+fn column<T>(calls: &[(FinishedCall, u32)], field: impl Fn(&FinishedCall) -> T) -> Vec<T> {
+    calls.iter().map(|it| field(&it.0)).collect()
+}
+
+/// Growing the columns from nothing would take dozens of allocations for each record.
+fn with_room(requests: usize) -> Calls {
     Calls {
-        call: Vec::with_capacity(calls),
-        location: Vec::with_capacity(calls),
-        gap_ns: Vec::with_capacity(calls),
-        duration_ns: Vec::with_capacity(calls),
-        outcome: Vec::with_capacity(calls),
-        communicator: Vec::with_capacity(calls),
-        send_peer: Vec::with_capacity(calls),
-        send_tag: Vec::with_capacity(calls),
-        send_bytes: Vec::with_capacity(calls),
-        receive_peer: Vec::with_capacity(calls),
-        receive_tag: Vec::with_capacity(calls),
-        receive_bytes: Vec::with_capacity(calls),
-        new_communicator: Vec::with_capacity(calls),
-        requests: Vec::with_capacity(calls),
         request_delta: Vec::with_capacity(requests),
         request_change: Vec::with_capacity(requests),
         request_peer: Vec::with_capacity(requests),

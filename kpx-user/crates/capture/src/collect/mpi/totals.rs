@@ -107,11 +107,21 @@ pub struct SiteTable {
 }
 
 impl SiteTable {
+    #[inline]
     pub fn index(&mut self, call: CallId, location: u32) -> SiteIndex {
-        *self.indices.entry((call, location)).or_insert_with(|| {
-            self.sites.push(SiteTotals::new(call.number(), location));
-            SiteIndex(self.sites.len() - 1)
-        })
+        self.indices
+            .get(&(call, location))
+            .copied()
+            .unwrap_or_else(|| self.add(call, location))
+    }
+
+    #[cold]
+    fn add(&mut self, call: CallId, location: u32) -> SiteIndex {
+        self.sites.push(SiteTotals::new(call.number(), location));
+        *self
+            .indices
+            .entry((call, location))
+            .or_insert(SiteIndex(self.sites.len() - 1))
     }
 
     pub fn at(&mut self, index: SiteIndex) -> &mut SiteTotals {

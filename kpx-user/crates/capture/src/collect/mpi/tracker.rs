@@ -37,6 +37,7 @@ pub struct CallTracker {
 }
 
 impl CallTracker {
+    #[inline(always)]
     pub fn begin(&mut self, enter: &Enter, id: CallId, location: u32) -> OpenCall {
         let is_reported = !matches!(id.call().operation, Operation::Init | Operation::Finalize);
         let site = is_reported.then(|| self.sites.index(id, location));
@@ -61,6 +62,7 @@ impl CallTracker {
     }
 
     /// Records a call's time so far, so that a long call shows in every interval that it spans.
+    #[inline]
     pub fn record_time(&mut self, open: &mut OpenCall, so_far_ns: u64) {
         if let Some(site) = open.site {
             let total_ns = &mut self.sites.at(site).totals.time_ns;
@@ -83,6 +85,7 @@ impl CallTracker {
         }
     }
 
+    #[inline(always)]
     pub fn finish(
         &mut self,
         open: &OpenCall,

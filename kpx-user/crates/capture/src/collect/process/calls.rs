@@ -12,6 +12,7 @@ use crate::collect::thread::WatchedThread;
 use crate::collect::time_account::{CostSource, CpuState};
 use crate::collect::writer::RecordWriter;
 use crate::probes::costs::CallCost;
+use crate::runtimes::loaded_library::PredefinedHandles;
 
 #[derive(Default)]
 pub struct ProcessCalls {
@@ -37,6 +38,7 @@ impl ProcessCalls {
     }
 
     /// Its rank, if this is its first call on `MPI_COMM_WORLD`.
+    #[inline]
     pub fn first_world_rank(&mut self, enter: &Enter, code: &ProcessCode) -> Option<u32> {
         let rank = u32::try_from(enter.shape.rank)
             .ok()
@@ -51,6 +53,7 @@ impl ProcessCalls {
     }
 
     /// `location` is `None` if MPI made the call for its own ends. Returns the mark that the entry sets, if any.
+    #[inline(always)]
     pub fn enter(
         &mut self,
         enter: &Enter,
@@ -66,7 +69,9 @@ impl ProcessCalls {
         thread
             .account
             .change(enter.header.time_ns, CpuState::Running);
-        self.finish_call(thread, None, code, out);
+        if thread.open.is_some() {
+            self.finish_call(thread, None, code, out);
+        }
         let Some(location) = location else {
             thread.account.owe(CostSource::Probe, cost.total_ns());
             return None;
@@ -91,6 +96,7 @@ impl ProcessCalls {
 
     /// `cost` gives the probes' cost for the entry's `warm_up_ns`. Returns the mark that the exit
     /// sets, if any.
+    #[inline(always)]
     pub fn exit(
         &mut self,
         exit: &Exit,
@@ -128,7 +134,7 @@ impl ProcessCalls {
         let call = Invocation {
             call: open.id.call(),
             abi: mpi.and_then(|it| it.library.abi),
-            predefined: &mpi.map(|it| it.predefined).unwrap_or_default(),
+            predefined: mpi.map_or(&PredefinedHandles::UNKNOWN, |it| &it.predefined),
             enter: &open.enter,
             exit,
             arrays: &thread.arrays,

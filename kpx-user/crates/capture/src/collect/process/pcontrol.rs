@@ -31,24 +31,24 @@ impl WatchedProcess {
     ) -> Option<u64> {
         let cost = costs.adjusted(self.warm_cost(&enter.header), enter.warm_up_ns);
         let cost_ns = self.owe_probe(&enter.header, cost.total_ns())?;
-        Some(cost_ns + INTERVAL_NS * u64::from(self.follow_pcontrol(enter, usage, out)))
+        let (code, caller) = (&mut self.code, enter.return_address.wrapping_sub(1));
+        let has_ended_interval = code.runtimes.mpi.calls_pcontrol(&code.space, caller)
+            && self.follow_pcontrol(enter.arguments[0] as i32, enter.header.time_ns, usage, out);
+        Some(cost_ns + INTERVAL_NS * u64::from(has_ended_interval))
     }
 
     /// Returns whether the call has ended an interval.
     pub(super) fn follow_pcontrol(
         &mut self,
-        enter: &Enter,
+        level: i32,
+        time_ns: u64,
         usage: &mut PcontrolUse,
         out: &mut RecordWriter,
     ) -> bool {
-        let (code, caller) = (&mut self.code, enter.return_address.wrapping_sub(1));
-        if self.recorded.is_none() && !code.runtimes.mpi.calls_pcontrol(&code.space, caller) {
-            return false;
-        }
         // The other levels mean different things to different tools.
-        match (*usage, enter.arguments[0] as i32) {
-            (PcontrolUse::Follow, level @ (0 | 1)) if self.calls.is_paused != (level == 0) => {
-                self.set_paused(level == 0, enter.header.time_ns, out);
+        match (*usage, level) {
+            (PcontrolUse::Follow, 0 | 1) if self.calls.is_paused != (level == 0) => {
+                self.set_paused(level == 0, time_ns, out);
                 return true;
             }
             (PcontrolUse::Mention, _) => {

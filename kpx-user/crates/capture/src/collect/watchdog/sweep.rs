@@ -44,7 +44,9 @@ pub fn remove_links(lease: &Lease, goes: impl Fn(RawFd) -> bool, with_perf_event
             b"anon_inode:bpf_link" => true,
             b"anon_inode:[perf_event]" => with_perf_events,
             target if target == MEMORY_LINK.as_bytes() => return put_to_sleep(table.as_fd(), name),
-_ => false, }; if !is_link || !goes(link) {
+            _ => false,
+        };
+        if !is_link || !goes(link) {
             return;
         }
         if found % MOST_CLOSERS == 0 {
@@ -64,10 +66,16 @@ _ => false, }; if !is_link || !goes(link) {
 
 /// The lease would do it too, but later than the gap begins.
 fn put_to_sleep(table: BorrowedFd, name: &CStr) {
- // The tracer may have closed the number and reused it meanwhile, but no other file of its own has seals.
- if let Ok(memory) = openat(table, name, OFlags::WRONLY | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())
-  && fcntl_get_seals(&memory).is_ok_and(|it| it.contains(SealFlags::SHRINK)) {
-  rustix::io::pwrite(&memory, &[level::ASLEEP; FUNCTIONS], 0).ok(); }
+    // The tracer may have closed the number and reused it meanwhile, but no other file of its own has seals.
+    if let Ok(memory) = openat(
+        table,
+        name,
+        OFlags::WRONLY | OFlags::NONBLOCK | OFlags::CLOEXEC,
+        Mode::empty(),
+    ) && fcntl_get_seals(&memory).is_ok_and(|it| it.contains(SealFlags::SHRINK))
+    {
+        rustix::io::pwrite(&memory, &[level::ASLEEP; FUNCTIONS], 0).ok();
+    }
 }
 
 /// Does the work itself if no process can be made.

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use kpx_common::recorder::table::FUNCTIONS;
 use kpx_common::recorder::{ROWS, Row, Site, Slot, level, row};
 use kpx_records::Traffic;
-use kpx_records::calls::{Operation, ProbeId};
+use kpx_records::calls::{LinkGroup, Operation, ProbeId};
 use rustc_hash::FxHashMap;
 
 use crate::collect::process::WatchedProcess;
@@ -35,12 +35,19 @@ pub struct SlotCounters {
     /// taken before that.
     advances: FxHashMap<(u64, Site), [u64; 2]>,
     eventless_calls: Vec<u64>,
+    looked_up_calls: u64,
 }
 
 impl SlotCounters {
     pub fn skip_all(&mut self, slot: &Slot, now_ticks: u64) {
         self.read(slot, now_ticks, |_, _, _| {});
         self.read_eventless(slot, |_, _| {});
+        self.read_looked_up(slot);
+    }
+
+    fn read_looked_up(&mut self, slot: &Slot) -> u64 {
+        let now = slot.looked_up_calls.load(Relaxed);
+        now.saturating_sub(std::mem::replace(&mut self.looked_up_calls, now))
     }
 
     /// Gives each row's kind, its site and what it has gained.
@@ -156,14 +163,16 @@ impl WatchedProcess {
     pub fn read_eventless_calls(&mut self, mut charge: impl FnMut(ProbeId, u64)) -> Option<()> {
         let recorded = self.recorded.as_mut()?;
         for place in 0..recorded.counters.len() {
-            let (slot, costs, mut cost_ns) = (recorded.memory.slot(place), recorded.costs, 0.0);
+            let (slot, costs) = (recorded.memory.slot(place), recorded.costs);
+            let mut cost_ns = recorded.counters[place].read_looked_up(slot) as f64
+                * (costs.counted - costs.repeated);
             recorded.counters[place].read_eventless(slot, |function, calls| {
                 let level = recorded.levels[function.index()];
                 cost_ns += calls as f64
-                    * if level == level::COUNTED {
-                        costs.counted
-                    } else {
-                        costs.timed
+                    * match level {
+                        level::COUNTED if function.group() == LinkGroup::Polling => costs.polled,
+                        level::COUNTED => costs.repeated,
+                        _ => costs.timed,
                     };
                 recorded.dropped_calls = (recorded.dropped_calls)
                     .saturating_add(if level == level::EVENTS { calls } else { 0 });
@@ -186,7 +195,8 @@ impl WatchedProcess {
         self.read_eventless_calls(|_, _| {});
         let recorded = self.recorded.as_mut().filter(|_| !self.calls.is_paused)?;
         let clock = recorded.clock;
-let now_ticks = lease::lapsed_at_ns().map_or_else(|| clock.ticks(), |it| clock.ticks_at(it));
+        let now_ticks =
+            lease::lapsed_at_ns().map_or_else(|| clock.ticks(), |it| clock.ticks_at(it));
         for place in 0..recorded.counters.len() {
             let (slot, mut timed_ns) = (recorded.memory.slot(place), 0_u64);
             recorded.counters[place].read(slot, now_ticks, |kind, site, gain| {

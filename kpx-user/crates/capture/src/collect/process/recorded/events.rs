@@ -10,16 +10,19 @@ use kpx_common::handles::Shape;
 use kpx_common::recorder::Slot;
 use kpx_common::recorder::ring::{ARRAY_WORDS, Enter, Exit, Header, WORDS, kind};
 use kpx_common::recorder::table::FUNCTIONS;
-use kpx_records::CallGap;
 use kpx_records::calls::ProbeId;
+use kpx_records::prefetch;
+use kpx_records::{CallGap, mark};
 
 use super::Recorded;
 use crate::collect::event::monotonic_ns;
+use crate::collect::mpi::OpenCall;
 use crate::collect::process::{PcontrolUse, WatchedProcess};
-use crate::collect::thread::WatchedThread;
 use crate::collect::writer::RecordWriter;
 use crate::probes::costs::CallCost;
+use crate::recorder::clock::TickClock;
 
+const AHEAD_WORDS: usize = 128;
 /// A job could make up any number of them.
 const MOST_MET_THREADS: usize = 4096;
 /// A record that claims a time so far ahead would hold up its ring.
@@ -54,29 +57,20 @@ impl RingReader {
         }
     }
 
-    /// Copies the next record's first words. Those that it does not have stay as they are.
-    #[inline]
-    fn copy(&self, slot: &Slot, skipped: usize, to: &mut [u64]) {
-        let from = &slot.ring.words[self.read as usize % WORDS + skipped..];
-        to.iter_mut()
-            .zip(from)
-            .for_each(|(to, from)| *to = from.load(Relaxed));
+    /// The next record, and whatever follows it up to the type's length.
+    #[inline(always)]
+    fn peek<T: bytemuck::Pod, const COUNT: usize>(&self, slot: &Slot) -> T {
+        let words = &slot.ring.words[self.read as usize % WORDS..][..COUNT];
+        bytemuck::pod_read_unaligned(bytemuck::cast_slice(&std::array::from_fn::<u64, COUNT, _>(
+            |place| words[place].load(Relaxed),
+        )))
     }
 
-    #[inline]
+    #[inline(always)]
     fn header(&self, slot: &Slot) -> Option<Header> {
-        let mut words = [0; 2];
-        (self.read != self.written).then(|| self.copy(slot, 0, &mut words))?;
-        Some(bytemuck::cast(words))
-    }
-
-    #[inline]
-    fn record<T: bytemuck::Pod>(&self, slot: &Slot, header: &Header) -> T {
-        let mut record = T::zeroed();
-        let words: &mut [u64] = bytemuck::cast_slice_mut(bytemuck::bytes_of_mut(&mut record));
-        let length = words.len().min(header.words.into());
-        self.copy(slot, 0, &mut words[..length]);
-        record
+        // The words are in the cache of the rank's CPU.
+        prefetch(&slot.ring.words[self.read as usize % WORDS + AHEAD_WORDS..][..16]);
+        (self.read != self.written).then(|| self.peek::<_, 2>(slot))
     }
 
     fn array(&self, slot: &Slot, header: &Header, to: &mut Vec<u8>) {
@@ -85,6 +79,25 @@ impl RingReader {
         to.clear();
         to.extend(words.iter().flat_map(|it| it.load(Relaxed).to_ne_bytes()));
         to.truncate(bytes);
+    }
+
+    /// The next record and its time; 0 for an array, which belongs to the record after it.
+    #[inline(always)]
+    fn next(&self, slot: &Slot, clock: &TickClock) -> Option<(u64, Header)> {
+        let header = self.header(slot)?;
+        let time_ns = if is_array(&header) {
+            0
+        } else {
+            clock.time_ns(header.ticks)
+        };
+        Some((
+            if time_ns > clock.now_ns() + FURTHEST_AHEAD_NS {
+                clock.now_ns()
+            } else {
+                time_ns
+            },
+            header,
+        ))
     }
 
     #[inline]
@@ -111,29 +124,16 @@ fn array_bytes(header: &Header) -> usize {
 }
 
 impl Recorded {
-    /// The ring's next record and its time; 0 for an array, which belongs to the record after it.
-    #[inline]
-    fn next(&self, place: usize) -> Option<(u64, Header)> {
-        let header = self.rings[place].header(self.memory.slot(place))?;
-        let time_ns = if is_array(&header) {
-            0
-        } else {
-            self.clock.time_ns(header.ticks)
-        };
-        let now_ns = self.clock.now_ns();
-        Some((
-            if time_ns > now_ns + FURTHEST_AHEAD_NS {
-                now_ns
-            } else {
-                time_ns
-            },
-            header,
-        ))
-    }
-
     /// The ring whose record comes first, and the time at which another's does.
     fn earliest(&self) -> Option<(usize, u64)> {
-        let heads = (0..self.rings.len()).filter_map(|place| Some((self.next(place)?.0, place)));
+        let heads = (0..self.rings.len()).filter_map(|place| {
+            Some((
+                self.rings[place]
+                    .next(self.memory.slot(place), &self.clock)?
+                    .0,
+                place,
+            ))
+        });
         let (_, first) = heads.clone().min()?;
         Some((
             first,
@@ -172,6 +172,13 @@ impl Recorded {
     }
 }
 
+/// What ends a run of one thread's records, as it concerns the whole process.
+enum Interruption {
+    Mark(mark::Kind, u64),
+    Pcontrol { level: i32, time_ns: u64 },
+    WorldRank(u32, Shape),
+}
+
 impl WatchedProcess {
     /// Takes up to `most` records from up to a time. Returns whether there are more.
     pub fn take_recorded(
@@ -186,123 +193,164 @@ impl WatchedProcess {
         };
         (recorded.rings.iter_mut().enumerate())
             .for_each(|(place, it)| it.look(recorded.memory.slot(place)));
-        'rings: while let Some((place, others_ns)) =
-            self.recorded.as_ref().and_then(|it| it.earliest())
-        {
-            while let Some((time_ns, header)) =
-                (self.recorded.as_ref().and_then(|it| it.next(place)))
-                    .filter(|it| it.0 <= others_ns)
-            {
-                if time_ns > until_ns || most == 0 {
-                    break 'rings;
+        while let Some((place, others_ns)) = self.recorded.as_ref().and_then(|it| it.earliest()) {
+            let before = most;
+            match self.take_run(place, until_ns.min(others_ns), &mut most, out) {
+                Some(Interruption::Mark(kind, time_ns)) => self.mark(kind, time_ns, out),
+                Some(Interruption::Pcontrol { level, time_ns }) => {
+                    _ = self.follow_pcontrol(level, time_ns, pcontrol, out)
                 }
-                self.take_record(place, (time_ns, &header), pcontrol, out);
-                self.recorded
-                    .iter_mut()
-                    .for_each(|it| it.rings[place].pass(&header));
-                most -= 1;
+                Some(Interruption::WorldRank(rank, shape)) => {
+                    self.learn_world_rank(rank, shape, out)
+                }
+                None if most == before => break,
+                None => {}
             }
         }
         self.recorded.iter_mut().for_each(|it| it.release());
         most == 0
     }
 
-    #[inline]
-    fn take_record(
+    /// The tid of the thread that has written a ring's next record. A record that can have none is dropped.
+    fn meet_writer(
         &mut self,
         place: usize,
-        (time_ns, header): (u64, &Header),
-        pcontrol: &mut PcontrolUse,
+        until_ns: u64,
         out: &mut RecordWriter,
-    ) -> Option<()> {
+    ) -> Option<(u32, Option<u32>)> {
         let (pid, recorded) = (self.record.pid, self.recorded.as_mut()?);
-        let tid = recorded.tracers_tid(pid, header.tid)?;
-        let number = recorded.rings[place].calls;
-        let event = events::Header {
-            kind: 0,
-            subject: header.subject % FUNCTIONS as u16,
-            detail: number,
-            pid,
-            tid,
-            time_ns,
-        };
-        let Some(thread) = self.threads.get_mut(&tid) else {
-            (recorded.met.len() < MOST_MET_THREADS).then(|| recorded.met.push(tid))?;
+        let (time_ns, header) = recorded.rings[place]
+            .next(recorded.memory.slot(place), &recorded.clock)
+            .filter(|it| it.0 <= until_ns)?;
+        let tid = recorded.tracers_tid(pid, header.tid);
+        if let Some(tid) =
+            tid.filter(|it| !self.threads.contains_key(it) && recorded.met.len() < MOST_MET_THREADS)
+        {
+            recorded.met.push(tid);
+            let time_ns = if time_ns == 0 {
+                recorded.clock.now_ns().min(until_ns)
+            } else {
+                time_ns
+            };
             self.meet_thread(
                 &events::Header {
-                    time_ns: time_ns.max(self.forked_ns),
-                    ..event
+                    pid,
+                    tid,
+                    time_ns,
+                    ..Zeroable::zeroed()
                 },
                 out,
             );
-            return self.take_record(place, (time_ns, header), pcontrol, out);
-        };
-        let (ring, slot) = (&recorded.rings[place], recorded.memory.slot(place));
+        }
+        Some((header.tid, tid))
+    }
+
+    /// Takes a ring's records for as long as they are of one thread.
+    fn take_run(
+        &mut self,
+        place: usize,
+        until_ns: u64,
+        most: &mut usize,
+        out: &mut RecordWriter,
+    ) -> Option<Interruption> {
+        let (own_tid, tid) = self.meet_writer(place, until_ns, out)?;
+        let recorded = &mut **self.recorded.as_mut()?;
+        let (cost, mut thread) = (
+            recorded.cost(),
+            tid.and_then(|it| self.threads.get_mut(&it)),
+        );
+        let (ring, slot) = (&mut recorded.rings[place], recorded.memory.slot(place));
         let (calls, code) = (&mut self.calls, &mut self.code);
-        let mark = match header.kind {
-            kind::ENTER => {
-                let record: Enter = ring.record(slot, header);
-                let enter = entry(
-                    &record,
-                    events::Header {
-                        detail: number.wrapping_add(1),
-                        ..event
-                    },
-                );
-                recorded.rings[place].calls = enter.header.detail;
-                let count = &mut recorded.event_counts[usize::from(event.subject)];
-                *count = count.saturating_add(1);
-                recorded.has_had_events = true;
-                if ProbeId(event.subject).is_pcontrol() {
-                    return self.follow_pcontrol(&enter, pcontrol, out).then_some(());
+        let mut interruption = None;
+        while interruption.is_none()
+            && *most > 0
+            && let Some((time_ns, header)) = ring.next(slot, &recorded.clock)
+            && time_ns <= until_ns
+            && header.tid == own_tid
+        {
+            let subject = header.subject % FUNCTIONS as u16;
+            let event = events::Header {
+                subject,
+                detail: ring.calls,
+                time_ns,
+                ..Zeroable::zeroed()
+            };
+            match (header.kind, thread.as_deref_mut()) {
+                (kind::ENTER, Some(thread)) => {
+                    let record = ring.peek::<Enter, { size_of::<Enter>() / 8 }>(slot);
+                    let count = &mut recorded.event_counts[usize::from(subject)];
+                    (*count, recorded.has_had_events) = (count.saturating_add(1), true);
+                    ring.calls = ring.calls.wrapping_add(1);
+                    interruption = if ProbeId(subject).is_pcontrol() {
+                        Some(Interruption::Pcontrol {
+                            level: record.arguments[0] as i32,
+                            time_ns,
+                        })
+                    } else {
+                        let (location, enter) = (
+                            code.recorded_site(record.site, out),
+                            entry(
+                                &record,
+                                events::Header {
+                                    detail: ring.calls,
+                                    ..event
+                                },
+                            ),
+                        );
+                        calls
+                            .enter(&enter, location, cost, thread, code, out)
+                            .map(|it| Interruption::Mark(it, time_ns))
+                    };
                 }
-                let location = code.recorded_site(record.site, out);
-                calls.enter(&enter, location, recorded.cost(), thread, code, out)
+                (kind::EXIT, Some(thread)) => {
+                    let record = ring.peek::<Exit, { size_of::<Exit>() / 8 }>(slot);
+                    if let Some(open) = thread
+                        .open
+                        .as_mut()
+                        .filter(|it| it.enter.header.subject == subject)
+                    {
+                        let exit = complete(&record, event, open);
+                        let rank = calls
+                            .first_world_rank(&open.enter, code)
+                            .map(|it| Interruption::WorldRank(it, record.shape));
+                        interruption = calls
+                            .exit(&exit, |_| cost, thread, code, out)
+                            .map(|it| Interruption::Mark(it, time_ns))
+                            .or(rank);
+                        self.is_initialised = true;
+                    }
+                }
+                (kind::ARRAY, Some(thread)) => {
+                    let owner = ring
+                        .calls
+                        .wrapping_add((subject == events::slot::REQUESTS).into());
+                    (thread.arrays.for_call(subject, owner).into_iter())
+                        .for_each(|it| ring.array(slot, &header, it));
+                }
+                (kind::MEMBERS, _) => {
+                    let mut bytes = Vec::new();
+                    ring.array(slot, &header, &mut bytes);
+                    calls.tracker.communicators.take_members(&bytes);
+                }
+                (kind::FULL, _) => {
+                    ring.full_since_ns.get_or_insert(time_ns);
+                    calls.tracker.lose_track(true);
+                    calls.tracker.communicators.lose_track();
+                }
+                _ => {}
             }
-            kind::EXIT => {
-                let record: Exit = ring.record(slot, header);
-                let (cost, has_status) = (
-                    recorded.cost(),
-                    usize::from(header.words) * 8 > offset_of!(Exit, status),
-                );
-                let exit = complete(&record, event, has_status, thread)?;
-                let rank = calls.first_world_rank(&thread.open.as_ref()?.enter, code);
-                let mark = calls.exit(&exit, |_| cost, thread, code, out);
-                self.is_initialised = true;
-                rank.into_iter()
-                    .for_each(|it| self.learn_world_rank(it, record.shape, out));
-                mark
-            }
-            kind::ARRAY => {
-                let owner = number.wrapping_add((header.subject == events::slot::REQUESTS).into());
-                ring.array(slot, header, thread.arrays.for_call(header.subject, owner)?);
-                None
-            }
-            kind::MEMBERS => {
-                let mut bytes = Vec::new();
-                ring.array(slot, header, &mut bytes);
-                calls.tracker.communicators.take_members(&bytes);
-                None
-            }
-            kind::FULL => {
-                recorded.rings[place].full_since_ns.get_or_insert(time_ns);
-                calls.tracker.lose_track(true);
-                calls.tracker.communicators.lose_track();
-                None
-            }
-            _ => None,
-        };
-        self.mark(mark?, time_ns, out);
-        Some(())
+            ring.pass(&header);
+            *most -= 1;
+        }
+        interruption
     }
 }
 
 /// The event that a probe would have sent, but for the sizes and the shape, which come with the exit.
-#[inline]
+#[inline(always)]
 fn entry(record: &Enter, header: events::Header) -> events::Enter {
     events::Enter {
         header,
-        return_address: record.site[0],
         stack_pointer: record.stack_pointer,
         handle_in: record.handle_in,
         sides: [SideBytes {
@@ -316,31 +364,23 @@ fn entry(record: &Enter, header: events::Header) -> events::Enter {
     }
 }
 
-/// Adds those to the thread's open call, and returns its exit.
-#[inline]
-fn complete(
-    record: &Exit,
-    header: events::Header,
-    has_status: bool,
-    thread: &mut WatchedThread,
-) -> Option<events::Exit> {
-    let open = thread
-        .open
-        .as_mut()
-        .filter(|it| it.enter.header.subject == header.subject)?;
+/// Adds those to the open call, and returns its exit. The fields that the record lacks are ones that the call has not.
+#[inline(always)]
+fn complete(record: &Exit, header: events::Header, open: &mut OpenCall) -> events::Exit {
     let known = |bytes| Some(bytes).filter(|&it| it != UNKNOWN_BYTES);
     open.volume = Some(Volume {
         sent: known(record.sent),
         received: known(record.received),
     });
     open.enter.shape = record.shape;
-    Some(events::Exit {
+
+    events::Exit {
         header,
         handle: record.handle,
         flag: record.flag,
         index: record.index,
         result: record.result,
-        has_status: has_status.into(),
+        has_status: (usize::from(record.header.words) * 8 > offset_of!(Exit, status)).into(),
         status: record.status,
-    })
+    }
 }
