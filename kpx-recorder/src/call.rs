@@ -108,6 +108,16 @@ impl<'a> Call<'a> {
         self.int(Argument::Length).unwrap_or(1).max(0) as usize
     }
 
+    /// The argument with the handles that it may overwrite, and how many there are.
+    #[inline(always)]
+    pub fn kept_handles(self) -> Option<(Argument, usize)> {
+        self.is(traits::USES_UP_HANDLES)
+            .then(|| match self.has(Argument::HandleIn) {
+                true => (Argument::HandleIn, 1),
+                false => (Argument::Requests, self.length()),
+            })
+    }
+
     /// Whether it is a test or a probe that has found nothing.
     #[inline(always)]
     pub fn has_found_nothing(self) -> bool {

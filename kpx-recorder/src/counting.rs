@@ -8,7 +8,7 @@ use core::sync::atomic::compiler_fence;
 
 use kpx_common::calls::{Argument as A, Volume};
 use kpx_common::handles::Shape;
-use kpx_common::recorder::table::{FUNCTIONS, action, traits};
+use kpx_common::recorder::table::{FUNCTIONS, action};
 use kpx_common::recorder::{level, row};
 
 use crate::call::Call;
@@ -16,7 +16,7 @@ use crate::rows::add;
 use crate::stubs::Frame;
 use crate::system::{self, PAGE_BYTES};
 use crate::thread::{MOST_HANDLES, Thread};
-use crate::{memory, mpi, repeats};
+use crate::{memory, mpi, polls, repeats};
 
 /// A call that is only counted reads no clock, so the lease is looked at only so often.
 pub const CALLS_PER_LOOK: u64 = 1024;
@@ -108,15 +108,9 @@ fn open(thread: &Thread, frame: &Frame) {
 
 #[inline(always)]
 fn keep_handles(thread: &Thread, call: Call) {
-    if call.is(traits::USES_UP_HANDLES) {
-        let (argument, count) = if call.has(A::HandleIn) {
-            (A::HandleIn, 1)
-        } else {
-            (A::Requests, call.length().min(MOST_HANDLES))
-        };
-        let words = call
-            .words(argument, 0, count * call.handle_width())
-            .unwrap_or_default();
+    if let Some((argument, count)) = call.kept_handles() {
+        let words = count.min(MOST_HANDLES) * call.handle_width();
+        let words = call.words(argument, 0, words).unwrap_or_default();
         // Volatile keeps a few words from becoming a call of `memcpy`.
         // SAFETY: each is a word of the slice.
         (thread.handle_words.iter().zip(words))
@@ -181,42 +175,19 @@ pub extern "C" fn exit(frame: &Frame, result: i32) -> i32 {
     }
 }
 
-/// A poll that has found nothing is the commonest call by far, and takes the shortest way.
-#[inline(always)]
-fn close_counted(thread: &Thread, frame: &Frame, result: i32) -> i32 {
-    let (call, function) = (
-        Call {
-            frame,
-            settings: thread.settings(),
-        },
-        frame.function(),
-    );
-    let calls = &thread.rows.slot.eventless_calls[function];
-    if result == 0
-        && call.has_found_nothing()
-        && !(calls.load(Relaxed) + 1).is_multiple_of(CALLS_PER_LOOK)
-        && let Some(row) = thread.rows.usual_row(thread.site(), function as u64)
-    {
-        thread.rows.slot.open_function.store(0, Relaxed);
-        add(&row.calls, 1);
-        add(calls, 1);
-        thread.open.return_slot.set(0);
-        return 0;
-    }
-    close_other(thread, frame, result)
-}
-
 #[inline(never)]
-extern "C" fn close_other(thread: &Thread, frame: &Frame, result: i32) -> i32 {
+extern "C" fn close_counted(thread: &Thread, frame: &Frame, result: i32) -> i32 {
     let call = Call {
         frame,
         settings: thread.settings(),
     };
     let (row, volume) = outcomes::count(thread, call, result, 0);
     add(&thread.rows.slot.looked_up_calls, 1);
-    if result == 0 {
-        repeats::remember(thread, call, row, volume);
-    }
+    match result {
+        0 if call.has_found_nothing() => polls::remember(thread, call, row),
+        0 => repeats::remember(thread, call, row, volume),
+        _ => None,
+    };
     note_eventless(thread, frame.function());
     thread.open.return_slot.set(0);
     result

@@ -94,7 +94,7 @@ pub fn remember(thread: &Thread, call: Call, row: &Row, volume: Volume) -> Optio
 const _: () = assert!(size_of::<Repeat>() == 1 << 7 && SITES == 1 << 8);
 
 // It takes the function's number in r10d, and leaves the arguments alone. Another call that is open, and a due
-// look at the lease, take the long way. The word above a return address is always on the stack.
+// look at the lease, take the long way; another function may be a poll. The word above a return address is always on the stack.
 core::arch::global_asm!(
     ".text",
     ".balign 64",
@@ -112,7 +112,7 @@ core::arch::global_asm!(
     "  shl eax, 7",
     "  lea rax, [r11 + rax + {repeats}]",
     "  cmp [rax + {function}], r10d",
-    "  jne kpx_record",
+    "  jne kpx_poll",
     "  mov r11, [r11 + {control}]",
     "  mov r11d, [r11 + {control_changes}]",
     "  cmp [rax + {changes}], r11d",

@@ -58,7 +58,7 @@ impl Rows {
 
     /// The same, if it exists and has the first place that it could.
     #[inline(always)]
-    pub fn usual_row(&self, site: Site, kind: u64) -> Option<&'static Row> {
+    fn usual_row(&self, site: Site, kind: u64) -> Option<&'static Row> {
         let kind = kind | self.pause.get();
         let row = self
             .slot

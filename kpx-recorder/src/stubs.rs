@@ -14,8 +14,8 @@ use crate::system::{self, PAGE_BYTES, number};
 
 const STUB_BYTES: u64 = 64;
 /// Where the arguments lie that the real function takes from the stack.
-const OUTGOING_BYTES: usize = 64;
-const FRAME_BYTES: usize = OUTGOING_BYTES + size_of::<Frame>();
+pub const OUTGOING_BYTES: usize = 64;
+pub const FRAME_BYTES: usize = OUTGOING_BYTES + size_of::<Frame>();
 const _: () = assert!(FRAME_BYTES % 16 == 8 && size_of::<Signature>() == 64);
 
 pub static REAL: [AtomicU64; FUNCTIONS] = [const { AtomicU64::new(0) }; FUNCTIONS];
@@ -36,7 +36,7 @@ static GATE: Gate = Gate {
 #[repr(C)]
 pub struct Frame {
     pub arguments: [u64; MAX_ARGUMENTS],
-    function: usize,
+    pub function: usize,
     pub frame_pointer: u64,
 }
 

@@ -10,6 +10,7 @@ use kpx_common::recorder::{Control, SLOTS, Settings, Site, row};
 use crate::callers::Callers;
 use crate::communicators::Communicators;
 use crate::events::RingWriter;
+use crate::polls::Polls;
 use crate::repeats::Repeats;
 use crate::rows::Rows;
 use crate::sizes::DatatypeSizes;
@@ -46,6 +47,7 @@ pub struct Thread {
     settings: UnsafeCell<Settings>,
     pub sizes: DatatypeSizes,
     pub repeats: Repeats,
+    pub polls: Polls,
     pub rows: Rows,
     pub communicators: Communicators,
     pub callers: Callers,

@@ -35,7 +35,7 @@ pub struct TracedCase {
 
 impl Case {
     /// Puts its input on the stage, and gives the command that runs it there.
-    fn prepare(self, stage: &Stage) -> Command {
+    pub fn prepare(self, stage: &Stage) -> Command {
         let threads = |plant| if self.plant == plant { "2" } else { "1" };
         let mut command = Mpi::open_mpi().mpirun(self.ranks, "env");
         command.args(inputs::prepare(self, stage));

@@ -3,7 +3,8 @@
 use std::process::ExitCode;
 
 use anyhow::Result;
-use kpx_capture::probes::{Feature, host_check};
+use kpx_capture::host_check;
+use kpx_capture::probes::Feature;
 
 use super::output::{self, Format};
 

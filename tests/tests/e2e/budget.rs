@@ -176,7 +176,7 @@ fn a_long_call_keeps_its_exit_when_a_neighbour_is_shed() {
 fn shed_calls_and_traffic_are_estimated_and_a_rare_call_outlasts_the_start_up() {
     let (mpi, stage) = (Mpi::open_mpi(), Stage::default());
     let command = mpi.mpirun(2, mpi.build("steady_exchange.c"));
-    let report = Tracer::launch(&stage, &command, &[]).report();
+    let report = Tracer::launch(&stage, &command, &["--recorder=never"]).report();
     let assert_estimated = |row: &Value, field: &str, truth: f64| {
         let (estimate, what) = (&row["estimate"], format!("{field} in {row}"));
         let error = estimate[format!("{field}_error")].number();

@@ -110,7 +110,7 @@ fn a_transfer_hides_behind_computing_only_if_it_needs_no_call() {
 #[test]
 fn windows_stand_for_the_whole_run_with_a_wider_interval() {
     let options = ["--latency", "1s", "--bandwidth", "1TB/s"];
-    let [whole, windows] = [EXACT, &["--budget", "5%"]].map(|tracing| {
+    let [whole, windows] = [EXACT, &["--budget", "5%", "--recorder=never"]].map(|tracing| {
         let recorded = record_shape(2, "halo_1 30000 60000 8", tracing);
         predict(&recorded.recording, &options)
     });

@@ -2,6 +2,7 @@
 
 pub mod collect;
 mod companion;
+pub mod host_check;
 pub mod import;
 pub mod inspect;
 pub mod job;

@@ -1,10 +1,11 @@
 //! What the recorder costs, beside the other tools that run inside a job, and how it agrees with the probes.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use kpx_tests::corpus::RealProgram::{Cp2k, Gpaw, Gromacs, Hpcc, Lammps, Meep, OpenFoam};
 use kpx_tests::corpus::{Case, Plant, Start};
-use kpx_tests::{Job, Json, Mpi, Report, Stage};
+use kpx_tests::{Job, Json, Mpi, Stage, Tracer, kpx_trace};
+use serde_json::Value;
 
 use crate::job::{Atoms, Workload, cpu_seconds, mpirun, preloading, program};
 use crate::peers::{self, Preloaded};
@@ -184,12 +185,12 @@ pub fn jobs(rounds: usize) {
     slowdown::hpcc_with(Some(&recorder), &[(0.02, &[])], rounds);
 }
 
-/// By rank, call and figure, and then the traffic. How often a program polls depends on its speed.
-fn amounts(report: &Report) -> BTreeMap<String, String> {
+/// By rank and call, and then the traffic.
+fn amounts(report: &Value) -> BTreeMap<String, String> {
     let mut amounts = BTreeMap::new();
-    for rank in report.ranks() {
+    for rank in report["ranks"].items() {
         let calls = rank["calls"].as_object().into_iter().flatten();
-        for (name, call) in calls.filter(|it| !it.0.contains("Test") && !it.0.contains("probe")) {
+        for (name, call) in calls {
             let figures = ["count", "bytes_sent", "bytes_received"].map(|it| call[it].to_string());
             amounts.insert(
                 format!("{name} of rank {}", rank["rank"]),
@@ -199,6 +200,34 @@ fn amounts(report: &Report) -> BTreeMap<String, String> {
     }
     amounts.insert("traffic".to_owned(), report["traffic"].to_string());
     amounts
+}
+
+/// Programs that balance their load or poll differ from run to run, so one tracer launches the other.
+fn differences(case: Case) -> usize {
+    let stage = Stage::default();
+    let (job, mut inner) = (case.prepare(&stage), kpx_trace());
+    inner.args([
+        "--without=bpf",
+        "--format=json",
+        "--report=recorded.json",
+        "--",
+    ]);
+    inner.arg(job.get_program()).args(job.get_args());
+    inner.envs(
+        job.get_envs()
+            .filter_map(|(name, value)| Some((name, value?))),
+    );
+    let probed =
+        amounts(&Tracer::launch(&stage, &inner, &["--exact", "--recorder=never"]).report());
+    let recorded = amounts(&serde_json::from_str(&stage.read("recorded.json")).unwrap());
+    let names = BTreeSet::from_iter(probed.keys().chain(recorded.keys()));
+    let both = names
+        .into_iter()
+        .map(|it| (it, probed.get(it), recorded.get(it)));
+    let differing = both.filter(|it| it.1 != it.2);
+    differing
+        .inspect(|it| eprintln!("probed and recorded: {it:?}"))
+        .count()
 }
 
 pub fn corpus() {
@@ -228,33 +257,12 @@ pub fn corpus() {
                 &[report["overhead"]["estimated"].number()],
                 Target::AtMost(0.02),
             );
-            // HPCC sizes its own loops by the clock.
+            // The probes would lose some of its calls.
             if program != Hpcc {
-                let (recorded, probed) = (
-                    amounts(&report),
-                    amounts(
-                        &case
-                            .trace(Start::Launched, &["--exact", "--recorder=never"])
-                            .report,
-                    ),
-                );
-                let differing = Vec::from_iter(
-                    probed
-                        .keys()
-                        .chain(recorded.keys())
-                        .filter(|&it| probed.get(it) != recorded.get(it)),
-                );
-                differing.iter().for_each(|&it| {
-                    eprintln!(
-                        "{it}: {:?} by probes, {:?} recorded",
-                        probed.get(it),
-                        recorded.get(it)
-                    )
-                });
                 row(
                     "↳ figures that differ from the probes'",
                     Unit::Count,
-                    &[differing.len() as f64],
+                    &[differences(case) as f64],
                     Target::AtMost(0.0),
                 );
             }

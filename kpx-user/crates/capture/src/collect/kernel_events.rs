@@ -5,13 +5,13 @@ use kpx_records::KernelSource;
 
 use super::event::monotonic_ns;
 use super::settings::TraceSettings;
+use crate::host_check::kernel_source;
 use crate::job::privileges;
 use crate::probes::costs::ProbeCosts;
-use crate::probes::host_check::kernel_source;
 use crate::probes::loader::Probes;
 use crate::probes::rings::Rings;
 use crate::probes::{calibration, usercopy_bug};
-use crate::unprivileged::UnprivilegedEvents;
+use crate::unprivileged::{UnprivilegedEvents, sample_own_thread};
 
 pub enum KernelEvents {
     Probes(Rings),
@@ -29,7 +29,9 @@ impl KernelEvents {
                 "--count and --memory need root, or else {}; run kpx-trace with sudo, or see `kpx-trace doctor`",
                 privileges::unmet_names(&privileges::TRACING)
             );
-            let costs = calibration::measure_without_probes(source == KernelSource::PerfEvents)?;
+            let costs = calibration::measure_without_probes(
+                (source == KernelSource::PerfEvents).then_some(sample_own_thread),
+            )?;
             return Ok((
                 Self::Unprivileged(Box::new(UnprivilegedEvents::new(source, monotonic_ns)?)),
                 source,

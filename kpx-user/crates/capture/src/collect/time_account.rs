@@ -254,8 +254,15 @@ impl ThreadTimeAccount {
 
     /// For a probe or a sample, which shows that the thread runs.
     pub fn owe_running(&mut self, time_ns: u64, source: CostSource, cost_ns: u64) {
-        self.change(time_ns, CpuState::Running);
+        self.note_running(time_ns);
         self.owe(source, cost_ns);
+    }
+
+    /// A recorder reads the clock before it writes its event, and the thread may lose its CPU in between.
+    pub fn note_running(&mut self, time_ns: u64) {
+        if time_ns >= self.since_ns {
+            self.change(time_ns, CpuState::Running);
+        }
     }
 
     pub fn is_in_call(&self) -> bool {
@@ -385,6 +392,15 @@ mod tests {
             + t.scheduler_ns
             + t.collector_ns
             + t.held_ns
+    }
+
+    #[test]
+    fn a_call_that_began_before_a_displacement_does_not_end_it() {
+        let mut account = ThreadTimeAccount::new(0, CpuState::Running);
+        account.change(100, CpuState::Displaced);
+        account.note_running(99);
+        account.switch_in(400, false);
+        assert_eq!(account.close(500).collector_ns, 300);
     }
 
     /// ```text

@@ -17,7 +17,6 @@ use super::costs::{CallCost, ColdCacheModel, ProbeCosts};
 use super::links::{attach_returning, close_in_background};
 use super::loader::{Probes, TOO_OLD};
 use super::rings::Rings;
-use crate::unprivileged::sample_own_thread;
 
 const BATCHES: usize = 9;
 const CALLS_PER_BATCH: u32 = 40;
@@ -129,9 +128,11 @@ pub fn measure(probes: &mut Probes, rings: &mut Rings) -> Result<ProbeCosts> {
     })
 }
 
-/// For a tracer that has at most perf events.
-pub fn measure_without_probes(can_sample: bool) -> Result<ProbeCosts> {
-    let sample_ns = can_sample.then(|| time_samples(|_| Ok(sample_own_thread(TRIAL_PERIOD_NS)?)));
+/// For a tracer that has at most perf events. `sample` starts sampling this thread at a period.
+pub fn measure_without_probes<T>(
+    sample: Option<impl FnOnce(u64) -> std::io::Result<T>>,
+) -> Result<ProbeCosts> {
+    let sample_ns = sample.map(|start| time_samples(|_| Ok(start(TRIAL_PERIOD_NS)?)));
     let sample_ns = u64::from(sample_ns.transpose()?.unwrap_or(0));
     Ok(ProbeCosts {
         call: CallCost::default(),

@@ -65,7 +65,7 @@ unsafe impl<T: bytemuck::Pod> aya::Pod for AyaPod<T> {}
 pub struct Probes {
     ebpf: Ebpf,
     /// `None` where the kernel has no session links.
-    pub(super) session: Option<Program>,
+    pub(crate) session: Option<Program>,
     pub(super) single: Program,
     pub(super) library_load: Program,
     /// `None` with classic uprobes, which come without return probes.
@@ -79,7 +79,7 @@ pub struct Probes {
     /// With their families and links.
     tracepoints: Vec<(Option<ProbeId>, Program, Option<OwnedFd>)>,
     /// Why the basic object stands in, if it does.
-    pub(super) refusal: Option<anyhow::Error>,
+    pub(crate) refusal: Option<anyhow::Error>,
     hints: Array<MapData, u8>,
     /// Counts the changes to `processes`, of which the threads keep a part for themselves.
     version: (Array<MapData, u64>, u64),

@@ -14,10 +14,9 @@ use nix::sys::statvfs::{FsFlags, statvfs};
 use nix::unistd::Uid;
 
 use crate::job::caller::{SudoUser, as_caller};
+use crate::runtimes::library::RECORDER_PREFIX;
 
 pub const PRELOAD: &str = "LD_PRELOAD";
-/// Starts its file's name.
-pub const NAME: &str = "libkpx-recorder";
 const PACKAGED: &str = "/usr/lib/kpx";
 const ROOTS_CACHE: &str = "/var/cache/kpx";
 const WRITABLE_BY_OTHERS: u32 = 0o022;
@@ -84,7 +83,7 @@ fn find_or_unpack(cache: Option<PathBuf>) -> Result<PathBuf> {
 }
 
 fn file_in(folder: &Path) -> PathBuf {
-    folder.join(format!("{NAME}-{:016x}.so", checksum()))
+    folder.join(format!("{RECORDER_PREFIX}-{:016x}.so", checksum()))
 }
 
 /// Leaves a file that is there and whole. Anyone may read it, as a job may change its user.
@@ -157,7 +156,7 @@ pub(crate) fn preload_with(recorder: &Path) -> OsString {
     let is_other = |it: &&OsStr| {
         Path::new(it)
             .file_name()
-            .is_some_and(|it| !it.as_bytes().starts_with(NAME.as_bytes()))
+            .is_some_and(|it| !it.as_bytes().starts_with(RECORDER_PREFIX.as_bytes()))
     };
     Vec::from_iter(files.filter(is_other).chain([recorder.as_os_str()])).join(OsStr::new(":"))
 }

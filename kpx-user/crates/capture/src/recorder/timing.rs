@@ -16,8 +16,8 @@ use crate::probes::governor::{self, PERIOD_NS, Shedding};
 /// In the processor's cycles, as `cargo xtask bench recorder-call` finds them. Counting a call that repeats
 /// the last one at its site, a poll that finds nothing, and any other call.
 const REPEAT_CYCLES: f64 = 15.0;
-const POLL_CYCLES: f64 = 30.0;
-const COUNTING_CYCLES: f64 = 60.0;
+const POLL_CYCLES: f64 = 22.0;
+const COUNTING_CYCLES: f64 = 65.0;
 /// What timing and its events add to that beside the clock, and the collector's work on those.
 const TIMING_CYCLES: f64 = 15.0;
 const EVENTS_CYCLES: f64 = 40.0;

@@ -25,6 +25,7 @@ pub enum Role {
 
 /// The entry point of mpi4py's module.
 pub(crate) const PYTHON_BINDING: &str = "PyInit_MPI";
+pub(crate) const RECORDER_PREFIX: &str = "libkpx-recorder";
 const COMPONENT_PREFIXES: [&str; 7] = [
     "mca_",
     "libopen_mpi",
@@ -50,7 +51,7 @@ pub(crate) fn is_fortran_binding(object: &Object) -> bool {
 }
 
 pub(crate) fn is_recorder(object: &Object) -> bool {
-    object.name().starts_with(crate::recorder::library::NAME)
+    object.name().starts_with(RECORDER_PREFIX)
 }
 
 pub fn role(object: &Object) -> Role {

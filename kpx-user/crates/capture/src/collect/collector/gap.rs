@@ -52,7 +52,7 @@ impl Collector {
         }
         self.end_gap(to_ns);
         self.wake_recorders();
-        self.put_coverage(monotonic_ns());
+        self.put_coverage(to_ns);
         (self.out.sink).flush(self.meter.progress(&self.header, to_ns));
         false
     }

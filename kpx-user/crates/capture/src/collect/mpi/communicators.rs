@@ -159,11 +159,12 @@ impl Communicators {
             ..it.clone()
         });
         known.is_listed = listed.is_some();
-        self.unwritten
-            .extend(listed.map(CommunicatorRecord::Members));
-        let members = match known.is_listed {
-            true => read_context([handle, world?], code)?,
-            false => read_members([handle, world?], shape, code)?,
+        let members = match listed {
+            Some(listed) => Membership {
+                context: world.and_then(|world| read_context([handle, world], code)),
+                ..listed
+            },
+            None => read_members([handle, world?], shape, code)?,
         };
         known.read_ns = monotonic_ns();
         known.asked = (peer_count(shape) > MOST_READ_WHOLE).then(FxHashSet::default);
@@ -329,13 +330,9 @@ fn peer_count(shape: Shape) -> u32 {
     }
 }
 
-fn read_context([handle, world]: [u64; 2], code: &ProcessCode) -> Option<Membership> {
+fn read_context([handle, world]: [u64; 2], code: &ProcessCode) -> Option<u32> {
     let own = code.runtimes.mpi.loaded.as_ref()?.predefined.comm_self?;
-    let context = ask(code, |reader| reader.context([handle, world, own]))?;
-    Some(Membership {
-        context: Some(context),
-        ..Membership::default()
-    })
+    ask(code, |reader| reader.context([handle, world, own]))
 }
 
 fn read_members(handles: [u64; 2], shape: Shape, code: &ProcessCode) -> Option<Membership> {

@@ -7,9 +7,8 @@ use kpx_records::{Content, mark};
 
 use crate::collect::code::ProcessCode;
 use crate::collect::mpi::{CallLog, CallTracker, Invocation};
-
 use crate::collect::thread::WatchedThread;
-use crate::collect::time_account::{CostSource, CpuState};
+use crate::collect::time_account::CostSource;
 use crate::collect::writer::RecordWriter;
 use crate::probes::costs::CallCost;
 use crate::runtimes::loaded_library::PredefinedHandles;
@@ -66,9 +65,7 @@ impl ProcessCalls {
         let id = ProbeId(enter.header.subject).call_id()?;
         thread.has_entered_mpi = true;
         thread.timeline.lose_track();
-        thread
-            .account
-            .change(enter.header.time_ns, CpuState::Running);
+        thread.account.note_running(enter.header.time_ns);
         if thread.open.is_some() {
             self.finish_call(thread, None, code, out);
         }

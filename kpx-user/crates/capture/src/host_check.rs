@@ -3,20 +3,20 @@
 use std::path::Path;
 
 use anyhow::Result;
+use kpx_records::KernelSource;
 use kpx_records::host_check::{Check, Cost, HostCheck, Level, Status};
 
-use super::calibration;
-use super::costs::ProbeCosts;
-use super::governor;
-use super::kernel::{self, Feature};
-use super::loader::{Probes, online_cpus};
-use super::pmu::{self, PmuSamplers};
-use super::usercopy_bug;
-use super::watchpoint::Watchpoint;
 use crate::job::privileges::{self, OTHER_USERS, TRACING};
+use crate::probes::calibration;
+use crate::probes::costs::ProbeCosts;
+use crate::probes::governor;
+use crate::probes::kernel::{self, Feature};
+use crate::probes::loader::{Probes, online_cpus};
+use crate::probes::pmu::{self, PmuSamplers};
+use crate::probes::usercopy_bug;
+use crate::probes::watchpoint::Watchpoint;
 use crate::recorder::library;
 use crate::unprivileged::check_perf_events;
-use kpx_records::KernelSource;
 
 const LOCKDOWN: &str = "/sys/kernel/security/lockdown";
 const PTRACE_SCOPE: &str = "/proc/sys/kernel/yama/ptrace_scope";
@@ -123,19 +123,35 @@ fn levels(in_use: KernelSource) -> Vec<Level> {
 
 fn without_root(source: KernelSource) -> [Check; 2] {
     let is_restricted = std::fs::read_to_string(PTRACE_SCOPE).is_ok_and(|it| it.trim() != "0");
-    [ PassedCheck("perf_events", "one's own threads can be sampled").or(Status::Limited, (source == KernelSource::Totals).then_some("nothing can be sampled"), "have kernel.perf_event_paranoid set to 2, and perf_event_open allowed in any container"),
-   PassedCheck("ptrace", "one's own jobs' memory can be read").or(Status::Limited, is_restricted.then_some("Yama may hide what a blocked thread waits for, and Python's lines"), "launch the job with kpx-trace, or have kernel.yama.ptrace_scope set to 0") ]
+    let hidden = "Yama may hide what a blocked thread waits for, and Python's lines";
+    [
+        PassedCheck("perf_events", "one's own threads can be sampled").or(
+            Status::Limited,
+            (source == KernelSource::Totals).then_some("nothing can be sampled"),
+            "have kernel.perf_event_paranoid set to 2, and perf_event_open allowed in any container",
+        ),
+        PassedCheck("ptrace", "one's own jobs' memory can be read").or(
+            Status::Limited,
+            is_restricted.then_some(hidden),
+            "launch the job with kpx-trace, or have kernel.yama.ptrace_scope set to 0",
+        ),
+    ]
 }
 
 fn rights() -> [Check; 2] {
     let unmet = TRACING.iter().filter(|it| !it.is_met());
     let unmet = Vec::from_iter(unmet.map(|it| format!("{} {}", it.capability, it.purpose)));
     let all = TRACING.map(|it| it.capability.to_string().to_lowercase());
+    let remedy = format!(
+        "use sudo, or have root run `setcap {}=ep` on a kpx-trace that only analysts can execute",
+        all.join(",")
+    );
     let other = OTHER_USERS.capability;
     [
-        PassedCheck("capabilities", "all that the probes need").or( Status::Limited,
+        PassedCheck("capabilities", "all that the probes need").or(
+            Status::Limited,
             (!unmet.is_empty()).then(|| format!("the probes need {}", unmet.join(", "))),
-            &format!("use sudo, or have root run `setcap {}=ep` on a kpx-trace that only analysts can execute", all.join(",")),
+            &remedy,
         ),
         PassedCheck("other_users", "any user's job can be traced").or(
             Status::Limited,
