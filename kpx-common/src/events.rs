@@ -48,7 +48,7 @@ pub mod kind {
     pub const THREAD_START: u16 = 11;
     /// A process outside the job ran into a shared link.
     pub const OUTSIDER: u16 = 12;
-    /// `detail` is the stack's fingerprint.
+    /// `detail` is the stack's fingerprint; `subject` is 1 if no signal would end the wait.
     pub const BLOCKED: u16 = 13;
     /// Carries the name of the process that took the CPU; `subject` is a `holder`.
     pub const PREEMPTED: u16 = 14;
@@ -60,7 +60,8 @@ pub mod kind {
     /// The last thread ended; `detail` is the wait status. Here and in `THREAD_END`, a bare header says
     /// that neither that nor the usage is known.
     pub const PROCESS_END: u16 = 18;
-    /// A `Sample` of a thread that blocks or wakes another; `detail` is its fingerprint.
+    /// A `Sample` of a thread that blocks or wakes another or, if `subject` is 1, ends a file call. `detail` is
+    /// its fingerprint.
     pub const WAIT_STACK: u16 = 19;
     /// `detail` is as `Enter::warm_up_ns`.
     pub const FORK: u16 = 20;
@@ -77,6 +78,14 @@ pub mod kind {
     pub const BRIEF_TASK: u16 = 29;
     /// `detail` is as `Enter::warm_up_ns`. The caller's stack precedes it, if it makes a block.
     pub const ALLOCATOR: u16 = 30;
+    pub const FILE_CALL: u16 = 31;
+    pub const FILE_NAME: u16 = 32;
+    /// The job has made `detail` system calls on one CPU that were no file calls.
+    pub const OTHER_CALLS: u16 = 33;
+    /// It precedes a `Sample` of the same thread and time.
+    pub const SCRIPT_STACK: u16 = 34;
+    /// It only wakes the tracer.
+    pub const WAKE: u16 = 35;
 
     /// Those with which a thread's state in the probes can begin.
     pub const OF_UPROBES: [u16; 5] = [ENTER, ARRAY, HIT, FORK, ALLOCATOR];
@@ -199,6 +208,8 @@ pub struct SystemCall {
     pub mode: u32,
     pub inode: u64,
     pub arguments: [u64; 3],
+    /// The key of its file, or 0.
+    pub file: u64,
 }
 
 #[repr(C)]
@@ -241,15 +252,17 @@ pub struct Allocator {
     pub frame_pointer: u64,
 }
 
-pub const USAGE_COUNTERS: usize = 6;
+pub const USAGE_COUNTERS: usize = 8;
 
 /// A `THREAD_END` or `PROCESS_END`.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Ended {
     pub header: Header,
-    /// The thread's minor and major faults, its bytes read and written, and those of storage.
+    /// The thread's minor and major faults, its bytes read and written, those of storage, and its reads and writes.
     pub usage: [u64; USAGE_COUNTERS],
+    /// The most memory that its process has had, once that ends.
+    pub peak_pages: u64,
 }
 
 /// The unannounced threads and processes that have ended.
@@ -283,7 +296,6 @@ pub struct Sample {
     /// Where the thread's latest probed call keeps its return address, and that address.
     pub return_slot: u64,
     pub return_address: u64,
-    pub python: Position,
     pub call: SystemCall,
     /// The first words of `pt_regs`.
     pub registers: [u64; SAMPLED_REGISTERS],

@@ -5,6 +5,9 @@
 
 use bytemuck::{Pod, Zeroable};
 
+/// The lower half of a context id is enough: no library has 65,536 communicators at a time.
+pub const CONTEXT_FIELDS: usize = 6;
+
 /// How MPICH and its descendants divide a 32-bit handle.
 pub mod integer {
     pub const STORAGE: u32 = 3 << 30;
@@ -144,6 +147,24 @@ impl Layout {
     }
 
     /// The address of a communicator's object.
+    /// The 16-bit fields just ahead of a communicator's rank, the nearest first. Its context id is among them.
+    #[inline(always)]
+    pub fn fields_ahead_of_rank(
+        &self,
+        handle: u64,
+        read: &impl Fn(u64) -> Option<u64>,
+    ) -> Option<[u16; CONTEXT_FIELDS]> {
+        (self.rank.pointer == Field::INLINE).then_some(())?;
+        let (object, mut fields) = (self.communicator(handle, read)?, [0; CONTEXT_FIELDS]);
+        for (distance, field) in (1..).zip(&mut fields) {
+            let offset = self.rank.offset.checked_sub(2 * distance);
+            *field = offset
+                .and_then(|it| read(object.wrapping_add(it.into())))
+                .map_or(u16::MAX, |it| it as u16);
+        }
+        Some(fields)
+    }
+
     #[inline(always)]
     pub fn communicator(&self, comm: u64, read: &impl Fn(u64) -> Option<u64>) -> Option<u64> {
         match comm {

@@ -4,6 +4,7 @@
 pub mod calls;
 pub mod capture;
 pub mod events;
+pub mod files;
 pub mod handles;
 pub mod network;
 pub mod pace;

@@ -16,6 +16,7 @@ use bytemuck::{Pod, Zeroable};
 
 use self::ring::Ring;
 use self::table::FUNCTIONS;
+use crate::handles::Layout;
 use crate::python::Interpreter;
 use crate::settings::{AddressRange, MAX_BINDINGS};
 use crate::status::StatusLayout;
@@ -88,6 +89,7 @@ pub struct Settings {
     pub bindings: [AddressRange; MAX_BINDINGS],
     pub all_bindings: AddressRange,
     pub python: Interpreter,
+    pub layout: Layout,
 }
 
 /// Where a call was made: its return address and 0, or a Python code object and an instruction.

@@ -4,6 +4,7 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::capture::MAX_FUNCTIONS;
 use crate::events::USAGE_COUNTERS;
+use crate::files::SYSTEM_CALLS;
 use crate::handles::Layout;
 use crate::python::Interpreter;
 
@@ -32,6 +33,7 @@ pub struct KernelOffsets {
     pub task_seccomp_mode: u32,
     pub task_signal: u32,
     pub signal_live: u32,
+    pub signal_peak_pages: u32,
     pub task_mm: u32,
     pub mm_start_stack: u32,
     pub mm_exec_vm: u32,
@@ -49,7 +51,27 @@ pub struct KernelOffsets {
     pub file_inode: u32,
     pub inode_mode: u32,
     pub inode_number: u32,
+    pub file_flags: u32,
+    pub paths: PathOffsets,
     pub tcp: TcpOffsets,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct PathOffsets {
+    pub file_path: u32,
+    pub task_fs: u32,
+    pub fs_working_folder: u32,
+    pub path_mount: u32,
+    pub path_entry: u32,
+    pub entry_parent: u32,
+    pub entry_name: u32,
+    pub entry_hash: u32,
+    /// Where a `mount` has the `vfsmount` to which paths point.
+    pub mount_inner: u32,
+    pub mount_root: u32,
+    pub mount_parent: u32,
+    pub mount_point: u32,
 }
 
 #[repr(C)]
@@ -83,6 +105,10 @@ pub struct Settings {
     pub tracer_pid: u32,
     /// A thread wakes the tracer after this many probes, so that the governor can act in time.
     pub wake_every: u32,
+    /// 0 keeps the names of files from the tracer.
+    pub names_files: u32,
+    /// By number: one of `files::subject`.
+    pub file_calls: [u8; SYSTEM_CALLS],
 }
 
 /// The tracer changes these as the job grows.

@@ -7,7 +7,7 @@ use core::sync::atomic::Ordering::{Acquire, Release};
 use kpx_common::calls::{Argument as A, Volume};
 use kpx_common::capture::MAX_ARGUMENTS;
 use kpx_common::events::{STATUS_WORDS, UNKNOWN_BYTES, slot};
-use kpx_common::handles::Shape;
+use kpx_common::handles::{CONTEXT_FIELDS, Shape};
 use kpx_common::recorder::Site;
 use kpx_common::recorder::ring::{
     ARRAY_WORDS, CALL_WORDS, Enter, Exit, Header, MOST_MEMBERS, Ring, WORDS, kind,
@@ -159,11 +159,18 @@ impl RingWriter {
 
     #[cold]
     pub fn members(&self, ring: &Ring, call: Call, handle: u64, shape: Shape) {
-        let mut words = [0; 3 + MOST_MEMBERS];
+        const HEAD: usize = 2 + CONTEXT_FIELDS / 2;
+        let mut words = [0; HEAD + 1 + MOST_MEMBERS];
         (words[0], words[1]) = (handle as i32, (handle >> 32) as i32);
+        // SAFETY: the handle is valid, and MPI_Comm_rank follows the same pointers to just beyond these fields.
+        let read = |address| Some(unsafe { (address as *const u64).read_unaligned() });
+        let fields = call.settings.layout.fields_ahead_of_rank(handle, &read);
+        words[2..HEAD].copy_from_slice(&bytemuck::cast::<_, [i32; HEAD - 2]>(
+            fields.unwrap_or_default(),
+        ));
         let known = (handle != call.settings.comm_world)
-            .then(|| communicators::members(handle, shape, &mut words[2..], call.settings));
-        let count = 2 + known.flatten().map_or(0, <[_]>::len);
+            .then(|| communicators::members(handle, shape, &mut words[HEAD..], call.settings));
+        let count = HEAD + known.flatten().map_or(0, <[_]>::len);
         self.put_array(
             ring,
             kind::MEMBERS,

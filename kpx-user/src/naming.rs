@@ -97,6 +97,7 @@ impl Namer {
                 source_record(location.id, symbolizer.describe(code, location.address));
             if let Some(known) = known {
                 source.function_start = source.function_start.or(known.function_start);
+                (source.instruction, source.vector_bits) = (known.instruction, known.vector_bits);
                 if source.loops.is_empty() {
                     source.loops.clone_from(&known.loops);
                 }

@@ -29,6 +29,7 @@ mod stage;
 mod terminal;
 mod tracer;
 mod wait;
+pub mod wasteful;
 
 pub use checker::{browse, check};
 pub use cluster::Cluster;

@@ -34,8 +34,8 @@ pub mod kind {
     pub const EXIT: u8 = 2;
     /// `subject` is its `events::slot`, and `ticks` the number of bytes that follow.
     pub const ARRAY: u8 = 3;
-    /// An array too: a communicator's handle, and then as `i32`s the world ranks of its rank 0 and of
-    /// its peers.
+    /// An array too: a communicator's handle, its fields ahead of the rank, and then as `i32`s the world ranks
+    /// of its rank 0 and of its peers.
     pub const MEMBERS: u8 = 4;
     /// The ring is full. Calls have no events until it has been read to its end.
     pub const FULL: u8 = 5;

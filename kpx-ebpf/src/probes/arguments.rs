@@ -10,7 +10,6 @@ use kpx_common::events::{
     kind, slot,
 };
 use kpx_common::handles::Shape;
-use kpx_common::python::Position;
 use kpx_common::settings::{AddressRange, ProcessSettings};
 
 use super::BASIC;
@@ -18,7 +17,7 @@ use super::maps::watched;
 use super::memory::{MIXER, PAGE_BYTES, copy_user, opaque, reread, user, user_sized};
 use super::output::{Wake, send_array, send_prefix};
 use super::registers::{ARGUMENTS, RETURN_ADDRESS_BYTES, Registers};
-use super::task::Task;
+use super::scripts::script_position;
 use super::thread_state::ThreadState;
 
 /// `MPI_STATUS_IGNORE` and its kin are small integers in every ABI.
@@ -142,9 +141,11 @@ fn look_past_binding(call: &mut Enter) {
     else {
         return;
     };
-    if let Some(position) = python_position(process) {
-        call.python = position;
-        return;
+    if process.python.makes_calls != 0 {
+        call.python = script_position(call.header.pid, &process.python);
+        if call.python.code != 0 {
+            return;
+        }
     }
     let start = call.stack_pointer + RETURN_ADDRESS_BYTES - RED_ZONE;
     // Near the top of the stack, the next page may not exist.
@@ -155,16 +156,6 @@ fn look_past_binding(call: &mut Enter) {
         PAGE_BYTES - start % PAGE_BYTES
     };
     send_array(&call.header, slot::CALLER_STACK, start, length);
-}
-
-#[inline(always)]
-pub fn python_position(process: &ProcessSettings) -> Option<Position> {
-    if !process.python.is_present() {
-        return None;
-    }
-    process
-        .python
-        .position(Task::current().thread_pointer(), &user::<u64>)
 }
 
 #[inline(never)]

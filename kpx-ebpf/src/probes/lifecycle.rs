@@ -147,7 +147,7 @@ fn usage(task: Task) -> [u64; USAGE_COUNTERS] {
             offset => task.field(offset),
         }),*]};
     }
-    read!(0 1 2 3 4 5)
+    read!(0 1 2 3 4 5 6 7)
 }
 
 #[inline(always)]
@@ -196,6 +196,7 @@ fn on_exit(_context: RawTracePointContext) -> Option<()> {
     let mut event = Ended {
         header: header(kind::THREAD_END, ids, task.wait_status(), now()),
         usage: usage(task),
+        peak_pages: task.peak_pages(),
     };
     if is_last {
         (event.header.kind, wake) = (kind::PROCESS_END, wake_for(process.at_load));

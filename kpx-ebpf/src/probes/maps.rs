@@ -8,6 +8,8 @@ use kpx_common::events::Header;
 use kpx_common::pace::{Pace, paced};
 use kpx_common::settings::{HINTS, ProcessSettings, RING_BYTES, RING_SLOTS, Rates, Settings};
 
+use super::memory::{opaque, reread};
+
 pub const ON_DEMAND: usize = if super::BASIC {
     0
 } else {
@@ -28,10 +30,12 @@ pub struct CpuState {
     /// Events since this CPU last woke the tracer.
     pub unannounced: u32,
     pub socket_calls: u32,
+    /// System calls that were no file calls, since their last event.
+    pub other_calls: u32,
     /// The timers' ticks in watched threads since the last sample.
     pub ticks: u32,
-    /// When the stacks taken so far will have been paid for.
-    pub stacks_paid_ns: u64,
+    /// When the stacks taken so far will have been paid for: those of waits, and those of file calls.
+    pub stacks_paid_ns: [u64; 2],
     /// Of the stacks taken in this second.
     pub fingerprints: [u32; FINGERPRINTS],
 }
@@ -47,6 +51,14 @@ macro_rules! setting {
     };
 }
 pub(crate) use setting;
+
+/// One of `files::subject`.
+#[inline(always)]
+pub fn file_subject(number: i32) -> u8 {
+    // SAFETY: as in `setting`.
+    let table = unsafe { &(*SETTINGS.as_ptr()).file_calls };
+    (table.get(opaque(u64::from(number as u32)) as usize)).map_or(0, reread)
+}
 
 /// By pid. Several slots can hold the same ring.
 #[btf_map]

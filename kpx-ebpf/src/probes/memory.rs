@@ -1,6 +1,8 @@
 //! Reads of kernel and user memory that fail instead of faulting.
 
-use aya_ebpf::helpers::{bpf_probe_read_kernel, bpf_probe_read_user, generated};
+use core::mem::MaybeUninit;
+
+use aya_ebpf::helpers::{bpf_probe_read_user, generated};
 use bytemuck::Pod;
 
 /// The smallest page size.
@@ -11,9 +13,29 @@ pub const MIXER: u64 = 0x9e37_79b9_7f4a_7c15;
 /// The field at `offset` of a kernel structure; zero if it cannot be read.
 #[inline(always)]
 pub fn kernel<T: Pod>(base: u64, offset: u32) -> T {
-    // SAFETY: the helper checks the address, and any bytes make a `Pod`.
-    unsafe { bpf_probe_read_kernel(base.wrapping_add(offset.into()) as *const T) }
-        .unwrap_or(T::zeroed())
+    let mut value = MaybeUninit::<T>::uninit();
+    let address = base.wrapping_add(offset.into());
+    // SAFETY: the helper checks the address, and fills the value with zeroes if that is bad. Any bytes make a `Pod`.
+    // A test of its result would give the verifier twice the paths to follow.
+    unsafe {
+        generated::bpf_probe_read_kernel(
+            value.as_mut_ptr().cast(),
+            size_of::<T>() as u32,
+            address as _,
+        );
+        value.assume_init()
+    }
+}
+
+/// Likewise.
+#[inline(always)]
+pub fn user_word(address: u64) -> u64 {
+    let mut value = MaybeUninit::<u64>::uninit();
+    // SAFETY: as above.
+    unsafe {
+        generated::bpf_probe_read_user(value.as_mut_ptr().cast(), 8, address as _);
+        value.assume_init()
+    }
 }
 
 #[inline(always)]

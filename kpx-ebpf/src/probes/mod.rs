@@ -4,6 +4,8 @@ mod calls;
 mod cookie;
 #[cfg(not(feature = "basic"))]
 mod error_handlers;
+mod file_calls;
+mod file_names;
 mod lifecycle;
 mod loads;
 mod maps;
@@ -13,6 +15,7 @@ mod output;
 mod registers;
 mod sample;
 mod sched;
+mod scripts;
 mod stack;
 mod system_call;
 mod task;

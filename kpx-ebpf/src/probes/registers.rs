@@ -8,7 +8,7 @@ mod layout {
     pub const STACK_POINTER: usize = 19;
     pub const INSTRUCTION_POINTER: usize = 16;
     pub const SYSCALL: usize = 15;
-    pub const SYSCALL_ARGUMENTS: [usize; 3] = [14, 13, 12];
+    pub const SYSCALL_ARGUMENTS: [usize; 5] = [14, 13, 12, 7, 9];
     pub const FUTEX: i32 = 202;
     /// `read`, `write`, `readv` and `writev`.
     pub const FILE_SYSCALLS: [i32; 4] = [0, 1, 19, 20];
@@ -25,7 +25,7 @@ mod layout {
     pub const STACK_POINTER: usize = 31;
     pub const INSTRUCTION_POINTER: usize = 32;
     pub const SYSCALL: usize = 35;
-    pub const SYSCALL_ARGUMENTS: [usize; 3] = [34, 1, 2];
+    pub const SYSCALL_ARGUMENTS: [usize; 5] = [34, 1, 2, 3, 4];
     pub const FUTEX: i32 = 98;
     pub const FILE_SYSCALLS: [i32; 4] = [63, 64, 65, 66];
     pub const LINK_REGISTER: Option<usize> = Some(30);

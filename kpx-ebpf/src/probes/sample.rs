@@ -5,17 +5,16 @@ use aya_ebpf::EbpfContext;
 use aya_ebpf::btf_maps::{Array, PerCpuArray};
 use aya_ebpf::macros::{btf_map, perf_event};
 use aya_ebpf::programs::PerfEventContext;
-use bytemuck::Zeroable;
 use kpx_common::events::{Header, RED_ZONE, SAMPLE_STACK_BYTES, Sample, kind};
 use kpx_common::sampling::TickCount;
 
-use super::arguments::python_position;
 use super::lifecycle::{introduce, unannounced};
 use super::loads::note_new_code;
-use super::maps::{CpuState, FINGERPRINTS, RATES, is_watched, this_cpu, watched};
+use super::maps::{CpuState, FINGERPRINTS, RATES, file_subject, is_watched, this_cpu};
 use super::memory::{MIXER, PAGE_BYTES, copy_user, opaque};
 use super::output::{Wake, header, now, send_in_place};
 use super::registers::{FRAME_POINTER, INSTRUCTION_POINTER, Registers, STACK_POINTER};
+use super::scripts::{script_fingerprint, send_script_stack};
 use super::system_call;
 use super::task::{Ids, Task, current_cpu};
 use super::thread_state::ThreadState;
@@ -54,19 +53,29 @@ fn on_timer(context: PerfEventContext) -> Option<()> {
         subject: (interrupted == Task::current_user_registers()?.get(INSTRUCTION_POINTER)).into(),
         ..header(kind::SAMPLE, ids, current_cpu(), time_ns)
     };
-    send_stack(&event, core::mem::take(&mut cpu.ticks))
+    send_stack(
+        &event,
+        core::mem::take(&mut cpu.ticks),
+        Occasion::Scheduling,
+    )
 }
 
 /// Returns a fingerprint of the current thread's stack: where it stopped, and how deep. Threads
 /// can wait too often for each stack to be copied, so this sends a sample of them, new
 /// fingerprints first, and the tracer lets the latest stack stand for its fingerprint.
 #[inline(always)]
-pub fn fingerprint_stack(cpu: &mut CpuState, registers: Registers, event: &Header) -> u32 {
+pub fn fingerprint_stack(
+    cpu: &mut CpuState,
+    registers: Registers,
+    event: &Header,
+    (salt, occasion): (u64, Occasion),
+) -> u32 {
     let depth = Task::current()
         .thread_pointer()
         .wrapping_sub(registers.get(STACK_POINTER));
     let place = registers.get(INSTRUCTION_POINTER) ^ u64::from(event.pid) << 40;
-    let mixed = place.wrapping_mul(MIXER).wrapping_add(depth);
+    let mixed = (place.wrapping_mul(MIXER) ^ script_fingerprint(event.pid))
+        .wrapping_add(depth ^ salt << 32);
     let fingerprint = (mixed.wrapping_mul(MIXER) >> 32) as u32;
 
     let dated = fingerprint ^ (event.time_ns >> EPOCH_BITS) as u32;
@@ -77,15 +86,20 @@ pub fn fingerprint_stack(cpu: &mut CpuState, registers: Registers, event: &Heade
     } else {
         NEW_STACKS_AHEAD * period_ns
     };
-    if cpu.stacks_paid_ns <= event.time_ns + credit_ns {
+    let paid_ns = &mut cpu.stacks_paid_ns[occasion as usize];
+    // A file call's stack only names its line, so a known one is not worth another look.
+    if *paid_ns <= event.time_ns + credit_ns
+        && (*known != dated || matches!(occasion, Occasion::Scheduling))
+    {
         *known = dated;
-        cpu.stacks_paid_ns = cpu.stacks_paid_ns.max(event.time_ns) + period_ns;
+        *paid_ns = (*paid_ns).max(event.time_ns) + period_ns;
         let event = Header {
             kind: kind::WAIT_STACK,
+            subject: occasion as u16,
             detail: fingerprint,
             ..*event
         };
-        send_stack(&event, 1);
+        send_stack(&event, 1, occasion);
     }
     fingerprint
 }
@@ -93,25 +107,64 @@ pub fn fingerprint_stack(cpu: &mut CpuState, registers: Registers, event: &Heade
 /// The sample that is being taken. On the program's stack, every way of filling it would make the
 /// verifier go through the copies again.
 #[btf_map]
-static SAMPLE: PerCpuArray<Sample, 1> = PerCpuArray::new();
+static SAMPLE: PerCpuArray<Sample, 2> = PerCpuArray::new();
 
-#[inline(never)]
-fn send_stack(event: &Header, weight: u32) -> Option<()> {
-    // SAFETY: the value is this CPU's own, and every caller runs with interrupts off.
-    let sample = unsafe { &mut *SAMPLE.get_ptr_mut(0)? };
+/// Each has one of those.
+#[derive(Clone, Copy)]
+pub enum Occasion {
+    /// The timer too. These run with interrupts off.
+    Scheduling,
+    /// One program, which the kernel never runs twice at a time on a CPU.
+    FileCall,
+}
+
+#[inline(always)]
+fn scratch_sample(place: u32) -> Option<&'static mut Sample> {
+    // SAFETY: the value is this CPU's own, and `Occasion` keeps its users apart.
+    SAMPLE.get_ptr_mut(place).map(|it| unsafe { &mut *it })
+}
+
+#[inline(always)]
+fn send_stack(event: &Header, weight: u32, occasion: Occasion) -> Option<()> {
+    let sample = scratch_sample(occasion as u32)?;
     (sample.header, sample.weight) = (*event, weight);
-    introduce(event);
-    note_new_code(event);
-    describe(sample)?;
-    if !send_whole(sample) {
-        send_by_pages(sample);
-    }
+    finish_sample(occasion as u32);
     Some(())
 }
 
+/// Its name is not mangled, so that the verifier goes through it only once.
+#[cfg_attr(not(feature = "basic"), unsafe(no_mangle))]
 #[inline(never)]
-fn describe(sample: &mut Sample) -> Option<()> {
-    let (task, registers) = (Task::current(), Task::current_user_registers()?);
+extern "C" fn finish_sample(place: u32) -> u32 {
+    let Some(sample) = scratch_sample(place) else {
+        return 0;
+    };
+    let event = &{ sample.header };
+    introduce(event);
+    note_new_code(event);
+    let file = describe(sample);
+    if event.kind == kind::SAMPLE {
+        let place = file_subject(sample.call.number);
+        system_call::name_file(&mut sample.call, file, place, event);
+    }
+    send_script_stack(
+        event.pid,
+        event.tid,
+        event.time_ns,
+        (event.kind == kind::SAMPLE).into(),
+    );
+    if !send_whole(sample) {
+        send_by_pages(sample);
+    }
+    opaque(0) as u32
+}
+
+/// Returns what `system_call::describe` does.
+#[inline(never)]
+fn describe(sample: &mut Sample) -> u64 {
+    let (task, Some(registers)) = (Task::current(), Task::current_user_registers()) else {
+        return 0;
+    };
     sample.instruction_pointer = registers.get(INSTRUCTION_POINTER);
     sample.stack_pointer = registers.get(STACK_POINTER);
     sample.frame_pointer = registers.get(FRAME_POINTER);
@@ -127,10 +180,7 @@ fn describe(sample: &mut Sample) -> Option<()> {
     let call = ThreadState::current().map(|state| &state.enter);
     (sample.return_slot, sample.return_address) =
         call.map_or((0, 0), |it| (it.stack_pointer, it.return_address));
-    system_call::describe(registers, &mut sample.call);
-    let position = watched(sample.header.pid).and_then(|it| python_position(it));
-    sample.python = position.unwrap_or(Zeroable::zeroed());
-    Some(())
+    opaque(system_call::describe(registers, &mut sample.call))
 }
 
 #[inline(always)]

@@ -7,10 +7,11 @@ use bytemuck::Zeroable;
 use kpx_common::events::{Blocked, Header, Named, Wakeup, holder, kind};
 
 use super::lifecycle::unannounced;
-use super::maps::{CpuState, is_watched, may_be_watched, setting, this_cpu};
+use super::maps::{CpuState, file_subject, is_watched, may_be_watched, setting, this_cpu};
+use super::memory::opaque;
 use super::output::{header, now, pace, send, send_prefix};
 use super::registers::{FUTEX, SYSCALL_ARGUMENTS};
-use super::sample::fingerprint_stack;
+use super::sample::{Occasion, fingerprint_stack};
 use super::system_call;
 use super::task::{Ids, Task, current_cpu};
 
@@ -115,8 +116,12 @@ fn send_blocked(cpu: &mut CpuState, ids: Ids, time_ns: u64) {
         header: header(kind::BLOCKED, ids, 0, time_ns),
         call: Zeroable::zeroed(),
     };
-    system_call::describe(registers, &mut event.call);
-    event.header.detail = fingerprint_stack(cpu, registers, &event.header);
+    let file = opaque(system_call::describe(registers, &mut event.call));
+    let place = file_subject(event.call.number);
+    system_call::name_file(&mut event.call, file, place, &event.header);
+    event.header.detail =
+        fingerprint_stack(cpu, registers, &event.header, (0, Occasion::Scheduling));
+    event.header.subject = Task::current().is_uninterruptible().into();
     send_prefix(&event, size_of::<Blocked>() as u64, ids.pid, pace(cpu, 1));
 }
 
@@ -147,7 +152,8 @@ fn report_waking(task: Task) -> Option<()> {
             tid: waker.tid,
             ..event.header
         };
-        event.header.detail = fingerprint_stack(cpu, registers, &of_waker);
+        event.header.detail =
+            fingerprint_stack(cpu, registers, &of_waker, (0, Occasion::Scheduling));
         event.futex = registers.get(SYSCALL_ARGUMENTS[0]);
         bytes = size_of::<Wakeup>();
     }

@@ -10,6 +10,7 @@ use super::registers::Registers;
 /// The tracer's own namespace lies at most this deep.
 const MAX_NAMESPACE_DEPTH: u32 = 4;
 const SECCOMP_FILTER: u32 = 2;
+const UNINTERRUPTIBLE: u32 = 2;
 
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -143,6 +144,20 @@ impl Task {
     pub fn is_last_thread(self) -> bool {
         let shared: u64 = self.field(setting!(kernel.task_signal));
         kernel::<u32>(shared, setting!(kernel.signal_live)) == 0
+    }
+
+    /// Set as its last thread exits.
+    #[inline(always)]
+    pub fn peak_pages(self) -> u64 {
+        kernel(
+            self.field(setting!(kernel.task_signal)),
+            setting!(kernel.signal_peak_pages),
+        )
+    }
+
+    #[inline(always)]
+    pub fn is_uninterruptible(self) -> bool {
+        self.field::<u32>(setting!(kernel.task_state)) & UNINTERRUPTIBLE != 0
     }
 
     #[inline(always)]

@@ -99,6 +99,9 @@ pub struct ProbeOptions {
     /// Stop recording at MPI_Pcontrol(0), and resume at MPI_Pcontrol(1)
     #[arg(long)]
     pcontrol: bool,
+    /// Record no names of the job's data files
+    #[arg(long)]
+    no_paths: bool,
     /// Use return probes where screening finds them safe, or never
     #[arg(long, value_enum, value_name = "WHEN", default_value = "auto")]
     return_probes: When,
@@ -123,6 +126,7 @@ impl ProbeOptions {
             memory: self.memory,
             pcontrol: self.pcontrol,
             never_return_probes: self.return_probes == When::Never,
+            no_paths: self.no_paths,
             never_recorder: self.recorder == When::Never,
             max_bytes: self.max_size,
             allow_unsafe_kernel: self.allow_unsafe_kernel,

@@ -117,6 +117,10 @@ fn serve(task: &AgentTask) -> Result<FromAgent> {
         AgentWork::Trace { request, run } => trace(request, *run, clocks, &pids, await_go)?,
         AgentWork::Stuck(duration) => {
             let ranks = RankInspector::among(&pids, &tree)?;
+            anyhow::ensure!(
+                ranks.has_mpi(),
+                "found no process that has loaded MPI; for other jobs, run `stuck -p` on each host"
+            );
             await_go()?;
             tell(&FromAgent::Started { ranks: pids.len() })?;
             for mut seen in inspect::observe(&ranks, *duration)? {

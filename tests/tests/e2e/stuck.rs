@@ -7,6 +7,8 @@ use kpx_tests::{
 };
 use serde_json::{Value, json};
 
+use crate::checks::assert_mentions;
+
 fn stuck(pid: i32) -> Command {
     let mut command = kpx_trace();
     command.args(["stuck", "-d", "200ms", "-p", &pid.to_string()]);
@@ -226,13 +228,78 @@ fn sees_through_the_fortran_and_python_bindings() {
 }
 
 #[test]
-fn a_process_without_mpi_is_refused() {
+fn a_process_that_sleeps_is_no_deadlock() {
+    let sleeper = Stage::default().spawn(Command::new("sleep").arg("600"));
+    let verdict = wait_for("it to sleep", || {
+        Some(look(&mut stuck(sleeper.pid())))
+            .filter(|it| it["ranks"][0]["blocked_on"]["kind"] == "timer")
+    });
+    assert_eq!(verdict["deadlock"], false);
+}
+
+#[test]
+fn threads_that_cross_their_locks_are_deadlocked_though_another_runs() {
     let stage = Stage::default();
-    let sleeper = stage.spawn(Command::new("sleep").arg("600"));
-    assert!(
-        stage
-            .run(&mut stuck(sleeper.pid()))
-            .error_line(1)
-            .contains("loaded MPI")
+    let job = stage.spawn(&mut Command::new(
+        Program::new("crossed_locks.c").build_without_mpi(),
+    ));
+    let verdict = wait_for("the deadlock", || {
+        Some(look(&mut stuck(job.pid()))).filter(|it| it["deadlock"] == true)
+    });
+    let process = &verdict["ranks"][0];
+    assert_site(process, "crossed_locks.c", "forwards");
+    let lock = &process["blocked_on"];
+    assert_eq!(
+        (&lock["kind"], &lock["object"]),
+        (&json!("lock"), &json!("second"))
     );
+    let holder = process["threads"].item("tid", lock["holder"].clone());
+    assert_eq!(holder["blocked_on"]["holder"], job.pid());
+    assert_mentions(
+        &run(&mut stuck(job.pid())),
+        &[
+            "Deadlock",
+            "waits for the lock first",
+            "backwards (crossed_locks.c",
+        ],
+    );
+}
+
+#[test]
+fn python_workers_are_grouped_with_the_pipe_socket_or_lock_on_which_they_wait() {
+    for (way, marker, deadlock) in [
+        ("pipe", "fill", json!(true)),
+        ("socket", "receive", Value::Null),
+        ("lock", "lock", json!(true)),
+    ] {
+        let stage = Stage::default();
+        let parent = stage.spawn(
+            Command::new("/usr/bin/python3")
+                .arg(source("hung.py"))
+                .arg(way),
+        );
+        let verdict = wait_for(way, || {
+            let verdict = look(&mut stuck(parent.pid()));
+            let kinds = verdict["ranks"]
+                .items()
+                .iter()
+                .map(|it| &it["blocked_on"]["kind"]);
+            (kinds.eq(["child", way, way]) && verdict["deadlock"] == deadlock).then_some(verdict)
+        });
+        assert_site(&verdict["ranks"][0], "hung.py", "wait");
+        assert_site(&verdict["ranks"][2], "hung.py", marker);
+        let peers = verdict["ranks"][2]["blocked_on"]["peers"].items();
+        assert_eq!(
+            peers.contains(&json!(parent.pid())),
+            way != "lock",
+            "{verdict}"
+        );
+        let text = run(&mut stuck(parent.pid()));
+        assert_eq!(
+            text.matches(&format!("hung.py:{})", marked_line("hung.py", marker)))
+                .count(),
+            1,
+            "{text}"
+        );
+    }
 }

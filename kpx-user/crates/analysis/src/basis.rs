@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use kpx_records::{CallSource, Coverage, KernelSource};
 
+use crate::files::File;
 use crate::fold::AnalysisState;
 use crate::memory::MemorySection;
 use crate::probe_coverage;
@@ -59,9 +60,7 @@ pub fn add_sources(report: &mut Report, analysis: &AnalysisState) {
             _ if OF_CALLS.contains(name) => of_calls,
             _ if OF_SCHEDULER.contains(name) => of_threads,
             Method::Sampled => of_samples,
-            _ if *name == "network" || *name == "counts" || *name == "allocations" => {
-                Source::Probes
-            }
+            _ if ["network", "counts", "allocations", "files"].contains(name) => Source::Probes,
             _ => of_calls,
         };
         // Without probes, the causes of waits are only looked at now and then.
@@ -167,6 +166,17 @@ pub fn basis(
         .chain(profile)
         .map(|(name, basis)| (name, Some(basis)))
         .collect()
+}
+
+pub fn of_files_and_computation(report: &Report) -> [(&'static str, Option<Basis>); 2] {
+    let of_files = |files: &Vec<File>| match files.iter().all(|it| it.exact) {
+        true => Basis::new(Method::Exact, 1.0),
+        false => SAMPLED,
+    };
+    [
+        ("files", report.files.as_ref().map(of_files)),
+        ("computation", report.computation.as_ref().map(|_| SAMPLED)),
+    ]
 }
 
 pub fn of_memory(section: Option<&MemorySection>) -> [(&'static str, Option<Basis>); 2] {

@@ -5,9 +5,13 @@ mod neighbours;
 use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 
+use kpx_records::file_names::in_common;
 use kpx_records::library::stand_in;
+use kpx_records::purpose::{Purpose, purpose};
 use kpx_records::site::{Neighbour, Site, address_name};
-use kpx_records::{Frame, Location, Loop, Object, Source, SourceLine, ThreadInterval};
+use kpx_records::{
+    File, Frame, InstructionKind, Location, Loop, Object, Source, SourceLine, ThreadInterval,
+};
 use rustc_hash::FxHashMap;
 
 use self::neighbours::{FrameCode, FunctionStart, WeightedFrame};
@@ -29,6 +33,7 @@ pub struct Catalog {
     locations: FxHashMap<u32, Location>,
     sources: FxHashMap<u32, Source>,
     frames: FxHashMap<u32, Frame>,
+    pub(crate) files: FxHashMap<u32, File>,
     /// For each named function, a location that has its name.
     named: FxHashMap<FunctionStart, u32>,
     /// By leaf.
@@ -37,12 +42,25 @@ pub struct Catalog {
     neighbours: OnceLock<FxHashMap<FunctionStart, Neighbour>>,
     /// Likewise, by location.
     shared_sites: OnceLock<FxHashMap<u32, OnceLock<Arc<Site>>>>,
+    /// Likewise, by leaf.
+    purposes: OnceLock<FxHashMap<u32, Option<Purpose>>>,
 }
 
 impl Catalog {
     pub(crate) fn add_object(&mut self, object: Object) {
         self.objects.insert(object.id, object);
         self.forget_sites();
+    }
+
+    pub(crate) fn add_file(&mut self, file: File) {
+        match self.files.get_mut(&file.id) {
+            Some(known) => {
+                known.path = in_common(&known.path, &file.path);
+                known.more = known.more.saturating_add(file.more);
+            }
+            None if file.id != 0 => drop(self.files.insert(file.id, file)),
+            None => {}
+        }
     }
 
     pub(crate) fn add_location(&mut self, location: Location) {
@@ -85,6 +103,7 @@ impl Catalog {
     fn forget_sites(&mut self) {
         self.neighbours.take();
         self.shared_sites.take();
+        self.purposes.take();
     }
 
     pub fn call_name(&self, call: u32) -> &str {
@@ -117,7 +136,26 @@ impl Catalog {
         first.into_iter().chain(sites)
     }
 
-    /// The first of those, or else the stack's leaf.
+    /// The places of a stack beneath the program's own, innermost first.
+    pub(crate) fn library_stack(&self, leaf: u32) -> Vec<Site> {
+        let sites = self
+            .stack(leaf)
+            .flat_map(|frame| self.sites(frame.location));
+        sites.take_while(Site::is_system).collect()
+    }
+
+    /// What the libraries beneath the program's own code do in a sampled stack.
+    pub(crate) fn purpose(&self, leaf: u32) -> Option<Purpose> {
+        let all = || {
+            self.samples
+                .keys()
+                .map(|&it| (it, purpose(&self.library_stack(it))))
+                .collect()
+        };
+        *self.purposes.get_or_init(all).get(&leaf)?
+    }
+
+    /// The first of `own_stack`, or else the stack's leaf.
     pub fn own_site(&self, leaf: u32) -> Site {
         let location = self.frame(leaf).map_or(0, |it| it.location);
         (self.own_stack(leaf).next()).unwrap_or_else(|| self.site(location))
@@ -271,6 +309,14 @@ impl Catalog {
     /// The frames from `leaf` to its thread's start.
     pub fn stack(&self, leaf: u32) -> impl Iterator<Item = &Frame> {
         std::iter::successors(self.frame(leaf), |frame| self.frame(frame.caller)).take(MAX_DEPTH)
+    }
+
+    /// What a thread that is sampled at a location has been doing, and the width of its vectors.
+    pub(crate) fn instruction(&self, location: u32) -> (InstructionKind, u32) {
+        let source = self.sources.get(&location);
+        source.map_or((InstructionKind::Unknown, 0), |it| {
+            (it.instruction(), it.vector_bits)
+        })
     }
 
     /// The loops around a location, innermost first.

@@ -4,6 +4,8 @@
 //! can act, everyone whom they could release is released; whoever remains is deadlocked. This is done
 //! twice: giving every doubt the benefit, which proves a deadlock, and giving none, which rules it out.
 
+mod threads;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use kpx_records::observation::{Message, Observation, State, Wait};
@@ -48,6 +50,19 @@ pub fn judge(observations: &[Observation]) -> DeadlockReport {
         .iter()
         .map(|(&rank, it)| (rank, wait_state(it, &seen)))
         .collect();
+    if observations.iter().any(|it| !it.threads.is_empty()) {
+        let (deadlock, pids) = threads::judge(observations);
+        let mut ranks = Vec::from_iter(ranks.into_values());
+        ranks
+            .iter_mut()
+            .for_each(|it| it.deadlocked = pids.contains(&it.seen.pid));
+        return DeadlockReport {
+            deadlock,
+            cycles: Vec::new(),
+            ranks,
+            warnings: Vec::new(),
+        };
+    }
     let is_unseen = |rank: &u32| seen.get(rank).is_none_or(|it| it.state == State::Unknown);
 
     let is_certain = |it: &RankWaitState| {

@@ -6,6 +6,7 @@
 pub mod calls;
 pub mod character;
 pub mod compare;
+pub mod files;
 pub mod memory;
 pub mod prediction;
 pub mod profile;
@@ -142,9 +143,11 @@ pub enum ReportPart {
     Calls,
     CallTree,
     Characterization,
+    Computation,
     Counts,
     CriticalPath,
     Efficiency,
+    Files,
     Findings,
     Functions,
     Lines,
@@ -170,6 +173,8 @@ impl ReportPart {
             Self::Calls => "calls",
             Self::CallTree => "call_tree",
             Self::Characterization => "characterization",
+            Self::Computation => "computation",
+            Self::Files => "files",
             Self::Counts => "counts",
             Self::CriticalPath => "critical_path",
             Self::Efficiency => "efficiency",

@@ -10,12 +10,14 @@
 mod advice;
 mod candidate;
 mod claims;
+mod file_time;
 mod inputs;
 mod kinds;
 mod load;
 mod memory;
 mod phrases;
 mod preemption;
+mod slow_code;
 
 use self::candidate::Candidate;
 use self::claims::UnclaimedTime;
@@ -58,7 +60,7 @@ pub fn find(inputs: &FindingInputs) -> Findings {
     for (candidate, cost_s) in found {
         let description = (candidate.describe)();
         let has_gpu = inputs.report.job.gpu.is_some();
-        findings.is_sampled |= candidate.has_own_samples;
+        findings.is_sampled |= candidate.is_sampled;
         findings.warnings.extend(description.warning);
         findings.list.push(Finding {
             kind: candidate.kind,
@@ -127,11 +129,7 @@ fn account(candidates: &[Candidate], inputs: &FindingInputs) -> Vec<Option<f64>>
         return costs_s;
     }
     for (factor, enough) in LOWERINGS {
-        // Stalls on memory pass for work, so they are no part of the loss.
-        let lost = candidates
-            .iter()
-            .zip(&costs_s)
-            .filter(|it| !it.0.has_own_samples);
+        let lost = candidates.iter().zip(&costs_s).filter(|it| !it.0.is_work);
         if total(lost.filter_map(|it| *it.1)) >= enough * loss * inputs.mpi.run_s {
             break;
         }

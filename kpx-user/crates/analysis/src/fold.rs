@@ -13,7 +13,7 @@ use std::ops::Range;
 use kpx_records::merge::{self, HostClock, MergedItem};
 use kpx_records::{
     CallSource, Connection, Content, Counter, Coverage, CpuTimes, Header, Interval, Progress,
-    Usage, mark, prefetch,
+    Residency, Usage, mark, prefetch,
 };
 
 use crate::catalog::Catalog;
@@ -82,6 +82,9 @@ pub struct ProcessTotals {
     /// Some are missing from `connections`.
     pub dropped_connections: bool,
     pub usage: Usage,
+    pub missed_file_calls: bool,
+    /// The first reading, and the last with the most that was ever swapped out.
+    pub residency: Option<[Residency; 2]>,
 }
 
 impl ProcessTotals {
@@ -180,6 +183,14 @@ impl ProcessTotals {
             .for_each(|it| add(&mut self.cpu_samples, it.cpu, it.count.into()));
         self.lost_events = self.lost_events.saturating_add(interval.lost_events);
         self.lost_counts |= interval.lost_counts;
+        self.missed_file_calls |= interval.missed_file_calls;
+        for &reading in &interval.residency {
+            let [_, last] = self.residency.get_or_insert([reading; 2]);
+            *last = Residency {
+                swapped_bytes: last.swapped_bytes.max(reading.swapped_bytes),
+                ..reading
+            };
+        }
         self.unknown_starts = self.unknown_starts.saturating_add(interval.unknown_starts);
         for more in &interval.traffic {
             let add = |it: &mut kpx_records::Traffic| {
@@ -402,6 +413,7 @@ impl AnalysisState {
                     .insert(thread.tid, take(thread)),
             ),
             Content::Object(object) => self.catalog.add_object(take(object)),
+            Content::File(file) => self.catalog.add_file(take(file)),
             Content::Location(location) => self.catalog.add_location(*location),
             Content::Source(source) => self.catalog.add_source(take(source)),
             Content::Frame(frame) => self.catalog.add_frame(*frame),

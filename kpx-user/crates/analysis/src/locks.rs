@@ -273,3 +273,9 @@ fn cost_s(futex_waits: &[FutexWait], catalog: &Catalog, window: Window) -> f64 {
     let useful_s = total(threads().map(|it| it.times(catalog).useful()));
     (wait_s * (1.0 - idle).max(0.0)).min(useful_s)
 }
+
+impl Lock {
+    pub(crate) fn is_gil(&self) -> bool {
+        self.name.as_deref() == Some(kpx_records::site::GIL)
+    }
+}

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use kpx_records::preemption::Holder;
 use kpx_records::{Cause, ThreadInterval};
 
+use crate::file_totals::FileAccess;
 use crate::stats::total;
 use crate::time::seconds;
 
@@ -22,6 +23,7 @@ pub struct WaitKey {
     /// In a probed call.
     pub inside: bool,
     pub team: RegionRole,
+    pub access: Option<FileAccess>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -68,6 +70,7 @@ impl From<&ThreadInterval> for OffCpu {
                 object: block.object,
                 inside: block.inside,
                 team: (block.region, block.leads),
+                access: block.access.map(Into::into),
             };
             let waited = WaitTotals {
                 time_s: seconds(block.time_ns),
@@ -107,6 +110,7 @@ impl OffCpu {
         for (&(mut wait), &waited) in &other.waits {
             if self.waits.len() >= MOST_ROWS && !self.waits.contains_key(&wait) {
                 wait.object = 0;
+                wait.access.iter_mut().for_each(|it| it.file = 0);
             }
             self.waits.entry(wait).or_default().add(waited, weight);
         }

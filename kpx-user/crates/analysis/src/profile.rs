@@ -27,6 +27,7 @@ use kpx_records::site::Site;
 
 use self::index::{ProfileIndex, RowId};
 use crate::catalog::Catalog;
+use crate::computation::Instructions;
 use crate::ranks::RankSamples;
 use crate::stats::total;
 
@@ -76,6 +77,8 @@ pub struct Function {
     pub near: Option<kpx_records::site::Neighbour>,
     #[serde(flatten)]
     pub time: ProfileTime,
+    /// `None` for native code.
+    pub language: Option<&'static str>,
     pub calls: Option<u64>,
     pub calls_exact: Option<bool>,
 }
@@ -90,6 +93,10 @@ pub struct Loop {
     pub offset: Option<u64>,
     #[serde(flatten)]
     pub time: ProfileTime,
+    /// Of its self time.
+    pub instructions: Option<Instructions>,
+    /// Whether it computes in scalars, and nothing in its code stands in the way of vectors.
+    pub vectorizable: Option<bool>,
 }
 
 #[derive(Clone, Debug, Default, Serialize)]
@@ -146,6 +153,35 @@ pub(crate) fn profile(
         loops: costliest(index.loops.rows, |it| it.time, MAX_ROWS),
         lines: costliest(index.lines.rows, |it| it.time, MAX_ROWS),
         counts,
+    }
+}
+
+/// `computing` is the time by location.
+pub(crate) fn add_instructions(
+    loops: &mut [Loop],
+    catalog: &Catalog,
+    computing: &BTreeMap<u32, f64>,
+) {
+    let mut by_loop = FxHashMap::<_, Vec<(u32, f64)>>::default();
+    for (&location, &time_s) in computing {
+        if let Some(innermost) = catalog.loops(location).first() {
+            let row = Loop::at(catalog, location, innermost);
+            by_loop
+                .entry(row.key())
+                .or_default()
+                .push((location, time_s));
+        }
+    }
+    for row in loops {
+        if let Some(samples) = by_loop.get(&row.key()) {
+            // The compiler's copies of a loop may differ.
+            let scalar = samples
+                .iter()
+                .filter(|it| catalog.loops(it.0)[0].vectorizable_bits > 0);
+            let instructions = Instructions::of(catalog, samples.iter().copied());
+            row.vectorizable = Some(total(scalar.map(|it| it.1)) > instructions.total_s() / 2.0);
+            row.instructions = Some(instructions);
+        }
     }
 }
 

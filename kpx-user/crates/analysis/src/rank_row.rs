@@ -6,6 +6,7 @@ use kpx_records::{CallSource, Coverage, ReturnProbes};
 
 use crate::calls::{RankCalls, call_sites};
 use crate::catalog::Catalog;
+use crate::footprint::footprint;
 use crate::ranks::RankTotals;
 use crate::report::{Rank, RankEnd, RankThread, Source};
 use crate::scheduler;
@@ -77,6 +78,7 @@ pub fn rank_row(
         queued_in_mpi_s: mean(rank.working_threads().map(|it| it.queued_in_mpi_s(catalog))),
         workers: working,
         scheduler: scheduler::scheduler(rank, |name| names.contains(name)),
+        memory: footprint(rank),
         file_io: scheduler::file_io(coverage, rank),
         threads,
         calls: calls.by_name(catalog),

@@ -143,6 +143,15 @@ impl<'a> RankTotals<'a> {
         samples
     }
 
+    /// 0 if unknown.
+    pub fn vector_bits(&self) -> u32 {
+        self.host
+            .header
+            .host
+            .as_ref()
+            .map_or(0, |it| it.vector_bits)
+    }
+
     pub fn thread_name(&self, tid: u32) -> String {
         (self.process.threads.get(&tid)).map_or_else(String::new, |it| it.name.clone())
     }

@@ -7,6 +7,9 @@ use kpx_records::site::Site;
 use serde::Serialize;
 
 use crate::character::Characterization;
+use crate::computation::Computation;
+use crate::files::File;
+use crate::footprint::Footprint;
 use crate::hosts::Host;
 use crate::locks::{BlockedStack, Lock};
 use crate::network::Network;
@@ -65,6 +68,9 @@ pub struct Report {
     pub openmp: Option<OpenMp>,
     pub locks: Vec<Lock>,
     pub blocked: Vec<BlockedStack>,
+    /// `None` if they were not looked at.
+    pub files: Option<Vec<File>>,
+    pub computation: Option<Computation>,
     pub network: Network,
     pub memory: Option<crate::memory::results::MemoryReport>,
     pub shed: Vec<ShedCall>,
@@ -84,9 +90,9 @@ impl Report {
         } else if self.job.gpu.is_some() {
             "what the CPUs wait for may be the GPU"
         } else if self.verdict == Some(Grade::Good) {
-            "little time is lost to waiting. The program's own work is not judged"
+            "little time is lost to waiting, files or a known kind of slow code"
         } else {
-            "no single cause of waiting costs much. The program's own work is not judged"
+            "no single cause that kpx knows costs much"
         }
     }
 
@@ -208,6 +214,7 @@ pub struct Rank {
     pub workers: Vec<Times>,
     pub scheduler: Scheduler,
     pub file_io: FileIo,
+    pub memory: Footprint,
     pub threads: Vec<RankThread>,
     pub calls: SmallMap<String, CallTotals>,
     pub call_sites: Vec<CallSite>,

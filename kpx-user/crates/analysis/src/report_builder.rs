@@ -7,11 +7,12 @@ use kpx_records::parallel;
 
 use crate::calls::{RankCalls, ShedCalls, call_sites};
 use crate::efficiency::{self, split_hybrid};
-use crate::findings::{self, FindingInputs};
+use crate::files::{self, FileGroups};
+use crate::findings::{self, FindingInputs, Findings};
 use crate::fold::{AnalysisState, HostTotals};
 use crate::job::Job;
 use crate::overhead::overhead;
-use crate::profile::{CounterTotal, call_tree, profile};
+use crate::profile::{CounterTotal, add_instructions, call_tree, profile};
 use crate::rank_row::rank_row;
 use crate::ranks::{RankSamples, RankTotals, left_out_warning, ranks};
 use crate::report::{Finding, Rank, Report, SCHEMA, SampleCounts, ShedCall, Source, Times};
@@ -21,7 +22,9 @@ use crate::unnamed_code;
 use crate::verdict::verdict;
 use crate::warnings;
 use crate::window::Window;
-use crate::{basis, hosts, locks, memory, network, openmp, probe_coverage, wait_report};
+use crate::{
+    basis, computation, hosts, locks, memory, network, openmp, probe_coverage, wait_report,
+};
 
 /// Deeper than any stack that the collector records.
 const DEEPEST_STACK: usize = 4096;
@@ -44,6 +47,7 @@ pub fn build_report(analysis: &AnalysisState) -> Report {
         rank_row((catalog, coverage), &totals[place], &calls[place], &names)
     });
     let counted = counted(analysis, &totals, window);
+
     let ((samples, profile), (call_sites, call_tree)) = parallel::join(
         || {
             let samples: Vec<RankSamples> = totals.iter().map(RankTotals::samples).collect();
@@ -99,6 +103,8 @@ pub fn build_report(analysis: &AnalysisState) -> Report {
         openmp,
         locks,
         blocked: locks::blocked(&totals, catalog),
+        files: None,
+        computation: None,
         network,
         shed: shed(analysis, shed_calls.unprobed, &ranks, window),
         samples: sample_counts(analysis, &totals),
@@ -113,20 +119,57 @@ pub fn build_report(analysis: &AnalysisState) -> Report {
     };
     let mpi_losses = wait_report::add_to(&mut report, analysis, &totals, window);
     add_memory(&mut report, analysis, &totals, window);
-    let inputs = FindingInputs::new(&report, &totals, &samples, &mpi_losses, catalog, window);
+    let file_groups = files::groups(catalog, &totals);
+    add_files_and_computation(&mut report, analysis, &totals, &file_groups);
+    let inputs = FindingInputs::new(
+        &report,
+        &totals,
+        &samples,
+        &mpi_losses,
+        (catalog, &file_groups),
+        window,
+    );
     let findings = findings::find(&inputs);
+    conclude(&mut report, findings, analysis, &totals);
+    report
+}
+
+fn add_files_and_computation(
+    report: &mut Report,
+    analysis: &AnalysisState,
+    ranks: &[RankTotals],
+    groups: &FileGroups,
+) {
+    let (catalog, sees_files) = (
+        &analysis.catalog,
+        analysis.hosts.iter().any(|it| it.header.sees_files),
+    );
+    report.files = sees_files.then(|| files::files(catalog, groups, ranks));
+    let computing = computation::computing(catalog, ranks);
+    report.computation = computation::computation(catalog, ranks, &computing);
+    if report.computation.is_some() {
+        add_instructions(&mut report.profile.loops, catalog, &computing);
+    }
+    report.basis.extend(basis::of_files_and_computation(report));
+}
+
+fn conclude(
+    report: &mut Report,
+    findings: Findings,
+    analysis: &AnalysisState,
+    ranks: &[RankTotals],
+) {
     if findings.is_sampled {
         report.basis.insert("findings", Some(basis::SAMPLED));
     }
-    basis::add_sources(&mut report, analysis);
-    report.warnings.extend(warnings::of_ranks(&report, &totals));
-    report.warnings.extend(left_out_warning(analysis, &totals));
+    basis::add_sources(report, analysis);
+    report.warnings.extend(warnings::of_ranks(report, ranks));
+    report.warnings.extend(left_out_warning(analysis, ranks));
     report.warnings.extend(findings.warnings);
     (report.warnings).extend(unnamed_code::advice(&report.unnamed_code));
     report.findings = findings.list;
-    report.verdict = verdict(&report);
+    report.verdict = verdict(report);
     (report.findings.iter_mut()).for_each(|it| place_in_stage(it, &report.stages));
-    report
 }
 
 /// By the first host's clock. Gaps and pauses stop the report's clock, so that it tells no time of day.

@@ -13,6 +13,7 @@ use kpx_records::{Cause, Frame, Interval, ThreadInterval};
 
 pub use self::blind::own_queueing;
 use crate::catalog::Catalog;
+use crate::file_totals::FileTotals;
 use crate::off_cpu::{OffCpu, RegionRole};
 use crate::small_map::SmallMap;
 use crate::stats::{ratio, total};
@@ -104,6 +105,9 @@ pub struct ThreadTotals {
     pub samples: SmallMap<u32, SampleCount>,
     /// The same samples, of those that were in a parallel region.
     pub team_samples: BTreeMap<(u32, RegionRole), SampleCount>,
+    /// And of those that were in the kernel for the sake of memory.
+    pub paging: SmallMap<u32, f64>,
+    pub files: FileTotals,
     pub off_cpu: OffCpu,
     /// From its start to its end.
     pub life: Option<Window>,
@@ -185,6 +189,13 @@ impl ThreadTotals {
         if interval.is_window {
             add_to(self.windows.get_or_insert_default());
         }
+        interval
+            .files
+            .iter()
+            .for_each(|it| self.files.add_record(it));
+        for samples in &interval.paging {
+            *self.paging.or_default(samples.frame) += f64::from(samples.outside);
+        }
         for samples in &interval.samples {
             let count = SampleCount {
                 outside: samples.outside.into(),
@@ -209,6 +220,10 @@ impl ThreadTotals {
         for (&key, &count) in &other.team_samples {
             self.team_samples.entry(key).or_default().add(count, weight);
         }
+        for (&frame, count) in &other.paging {
+            *self.paging.or_default(frame) += weight * count;
+        }
+        self.files.add(&other.files, weight);
         self.off_cpu.add(&other.off_cpu, weight);
         other.life.into_iter().for_each(|it| self.extend_life(it));
         self.peer_waits = self.peer_waits.max(other.peer_waits);

@@ -11,6 +11,9 @@ use iced_x86::{
     OpAccess, OpKind, Register, UsedMemory,
 };
 
+use crate::callee::instructions;
+use crate::image::Image;
+
 const FARTHEST_AHEAD: usize = 8;
 
 /// How a sample's address relates to the instruction that it is about.
@@ -52,16 +55,29 @@ impl MemoryOperand {
         if self.is_relative {
             return Some(self.memory.displacement().wrapping_add(bias));
         }
-        let value = |register: Register, _, _| match register {
-            Register::FS => registers.thread_pointer,
-            Register::CS | Register::DS | Register::ES | Register::SS => Some(0),
-            _ if register.is_gpr64() || register.is_gpr32() => {
-                registers.general.get(register.number()).copied()
-            }
-            _ => None,
-        };
-        (self.memory.virtual_address(0, value)).filter(|_| !self.is_overwritten)
+        address_of(&self.memory, registers).filter(|_| !self.is_overwritten)
     }
+}
+
+fn address_of(memory: &UsedMemory, registers: &GeneralRegisters) -> Option<u64> {
+    memory.virtual_address(0, |register: Register, _, _| match register {
+        Register::FS => registers.thread_pointer,
+        Register::CS | Register::DS | Register::ES | Register::SS => Some(0),
+        _ if register.is_gpr64() || register.is_gpr32() => {
+            registers.general.get(register.number()).copied()
+        }
+        _ => None,
+    })
+}
+
+/// What the instruction at one of an image's addresses is about to read or write.
+pub fn addresses_used(image: &Image, address: u64, registers: &GeneralRegisters) -> Vec<u64> {
+    let Some(instruction) = instructions(image, address).next() else {
+        return Vec::new();
+    };
+    let mut factory = InstructionInfoFactory::new();
+    let used = factory.info(&instruction).used_memory().iter();
+    used.filter_map(|it| address_of(it, registers)).collect()
 }
 
 /// Where one function's instructions start. Code cannot be decoded backwards without that.

@@ -4,6 +4,7 @@
 pub mod accessors;
 pub mod address_space;
 pub mod callee;
+pub mod computation;
 pub mod debug_folders;
 #[cfg(any(test, feature = "fixture"))]
 pub mod fixture;

@@ -51,6 +51,18 @@ pub struct MachineLoop {
 }
 
 impl MachineLoop {
+    /// From its start.
+    pub fn body(&self, image: &Image) -> Vec<Instruction> {
+        let (before, after) = self
+            .code
+            .split_at(self.code.partition_point(|it| it.start < self.start));
+        let of_block = |block: &Range<u64>| {
+            let end = block.end;
+            instructions(image, block.start).take_while(move |it| it.ip() < end)
+        };
+        after.iter().chain(before).flat_map(of_block).collect()
+    }
+
     pub fn contains(&self, address: u64) -> bool {
         let next = self.code.partition_point(|block| block.end <= address);
         self.code.get(next).is_some_and(|it| it.start <= address)
@@ -88,6 +100,30 @@ impl ControlFlow {
     /// Innermost first.
     pub fn loops_around(&self, address: u64) -> impl Iterator<Item = &MachineLoop> {
         self.loops.iter().filter(move |it| it.contains(address))
+    }
+
+    /// The instructions that lead to an address, the latest first. Where paths join, a loop's is the likeliest.
+    pub fn instructions_before<'a>(
+        &'a self,
+        image: &'a Image,
+        address: u64,
+    ) -> impl Iterator<Item = Instruction> + 'a {
+        let earlier = |&(block, _): &(NodeIndex, u64)| {
+            let ways = self.graph.neighbors_directed(block, Incoming);
+            let block = ways.max_by_key(|&it| {
+                (
+                    self.dominates(block, it),
+                    self.graph[it].code.end == self.graph[block].code.start,
+                )
+            })?;
+            Some((block, self.graph[block].code.end))
+        };
+        let first = block_at(&self.graph, address).map(|it| (it, address));
+        std::iter::successors(first, earlier).flat_map(|(block, end)| {
+            let code = instructions(image, self.graph[block].code.start)
+                .take_while(|it| it.next_ip() <= end);
+            Vec::from_iter(code).into_iter().rev()
+        })
     }
 
     /// Whether every path from the function's entry to `later` passes `earlier` first.

@@ -16,6 +16,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use self::debug_info::{DebugInfo, DwarfReader};
 use self::split_dwarf::{SplitUnits, first_unit};
 use crate::callee::instructions;
+use crate::computation::{Work, sampled_work, vectorizable_bits};
 use crate::image::Image;
 use crate::loops::{ControlFlow, MachineLoop};
 use crate::objects::{Object, ObjectId};
@@ -32,6 +33,8 @@ pub struct AddressDescription {
     pub declared_lines: Vec<u32>,
     /// Innermost first.
     pub loops: Vec<SourceLoop>,
+    /// What a thread that is sampled here has been doing.
+    pub work: Option<Work>,
 }
 
 impl AddressDescription {
@@ -51,6 +54,8 @@ pub struct SourceLoop {
     pub file: Option<String>,
     pub from_line: Option<u32>,
     pub to_line: Option<u32>,
+    /// The size of its numbers, if it computes in scalars and need not.
+    pub vectorizable_bits: Option<u32>,
 }
 
 /// Reads an object's symbols and DWARF when it is first asked about it.
@@ -120,10 +125,13 @@ impl ObjectSymbolizer {
     pub fn describe(&mut self, code: Option<&Image>, address: u64) -> AddressDescription {
         let source = &self.source;
         let function = source.info.function_at(address);
-        let mut loops = Vec::new();
+        let (mut loops, mut work) = (Vec::new(), None);
         if let Some((code, function)) = code.zip(function.clone()) {
             let flow = self.flows.entry(function.start);
             let flow = flow.or_insert_with(|| ControlFlow::of(code, function));
+            let next = instructions(code, address).next();
+            work = (flow.as_ref().zip(next))
+                .map(|(flow, next)| sampled_work(&next, flow.instructions_before(code, address)));
             for found in flow.iter().flat_map(|it| it.loops_around(address)) {
                 let named = self.loops.entry(found.start);
                 loops.push(
@@ -138,6 +146,7 @@ impl ObjectSymbolizer {
             frames: source.frames(address),
             declared_lines: source.declared_lines(address),
             loops,
+            work,
         }
     }
 }
@@ -318,13 +327,12 @@ impl SourceMap {
         };
         let opening = found.branches.iter().copied().chain([found.start]);
         let from_line = opening.filter_map(line_at).min();
-        let body = found.code.iter().flat_map(|block| {
-            let addresses = instructions(image, block.start).map(|it| it.ip());
-            addresses.take_while(|address| block.contains(address))
-        });
+        let body = found.body(image);
         // Optimisers move pieces of later statements into a loop, but not their starts.
         let statements = self.statement_lines(found);
         let lines = body
+            .iter()
+            .map(|it| it.ip())
             .filter_map(line_at)
             .filter(|line| statements.as_ref().is_none_or(|it| it.contains(line)));
         let owner = self
@@ -339,6 +347,7 @@ impl SourceMap {
             file: owner.file,
             from_line,
             to_line: from_line.map(|first| lines.fold(first, u32::max)),
+            vectorizable_bits: vectorizable_bits(&body),
         }
     }
 

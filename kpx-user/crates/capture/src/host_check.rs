@@ -196,7 +196,7 @@ fn user_copies(without: &[Feature], is_allowed: bool) -> Check {
 }
 
 fn try_probes(without: &[Feature], checks: &mut Vec<Check>) -> Option<ProbeCosts> {
-    let loaded = Probes::load(Some(governor::DEFAULT_BUDGET), without);
+    let loaded = Probes::load(Some(governor::DEFAULT_BUDGET), true, without);
     checks.push(PassedCheck("bpf", "the probes load, and the scheduler's attach").or(
         Status::Missing,
         cause(&loaded),

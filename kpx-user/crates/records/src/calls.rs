@@ -251,6 +251,7 @@ impl ProbeId {
     /// Families of tracepoints.
     pub const SCHEDULER: Self = Self(MAX_FUNCTIONS as u16 - 2);
     pub const NETWORK: Self = Self(MAX_FUNCTIONS as u16 - 1);
+    pub const FILES: Self = Self(MAX_FUNCTIONS as u16 - 7);
 
     pub fn is_fork(self) -> bool {
         self == Self::GOMP_FORK || self == Self::KMP_FORK
@@ -413,7 +414,7 @@ mod tests {
 
     #[test]
     fn a_thousand_counters_fit_beside_the_calls() {
-        assert!(ProbeId::of_counter(MOST_COUNTERS) < ProbeId::HEAP);
+        assert!(ProbeId::of_counter(MOST_COUNTERS) < ProbeId::FILES);
         assert_eq!(ProbeId::of_counter(7).counter(), Some(7));
     }
 

@@ -18,7 +18,8 @@ impl Content {
     /// Roughly, so that queues can be bounded.
     pub(crate) fn memory_bytes(&self) -> usize {
         let of_thread = |it: &ThreadInterval| {
-            size_of::<ThreadInterval>() + ENTRY_BYTES * (it.samples.len() + it.blocks.len())
+            size_of::<ThreadInterval>()
+                + ENTRY_BYTES * (it.samples.len() + it.blocks.len() + it.files.len())
         };
         RECORD_BYTES
             + match self {
@@ -52,6 +53,7 @@ impl Content {
             Self::Header(_)
             | Self::MemorySource(_)
             | Self::Object(_)
+            | Self::File(_)
             | Self::Location(_)
             | Self::Source(_)
             | Self::Frame(_)

@@ -10,6 +10,8 @@ pub enum Library {
     Language,
     Python,
     Maths,
+    /// Reads and writes a file format.
+    Files,
     /// With its transports.
     Mpi,
     OpenMp,
@@ -17,7 +19,7 @@ pub enum Library {
 
 /// A name matches if no letter follows it, or if it ends in `*`.
 #[rustfmt::skip]
-const OBJECTS: [(Library, &[&str]); 5] = [
+const OBJECTS: [(Library, &[&str]); 6] = [
     (Library::Language, &[
         "[vdso]", "ld-linux", "ld-musl", "ld-2", "ld.so", "ld64", "libc.", "libc-2", "libdl",
         "libpthread", "librt", "libnss", "libnuma", "libatomic", "libgcc", "libunwind",
@@ -38,7 +40,10 @@ const OBJECTS: [(Library, &[&str]); 5] = [
         "libarpack", "libmkl", "libarmpl", "libnvpl", "libsci_*", "libessl*", "libxsmm*",
         "libfftw", "libgsl*",
         "_multiarray_umath", "_umath_linalg", "_pocketfft", "pypocketfft", "_fblas", "_flapack",
-        "_sparsetools",
+        "_sparsetools", "libtorch*", "libc10*",
+    ]),
+    (Library::Files, &[
+        "libhdf5*", "libnetcdf*", "libpnetcdf", "libadios*", "libcgns", "libsilo*", "libcfitsio",
     ]),
     (Library::Mpi, &[
         "libmpi*", "libopen_mpi", "libopen-pal", "libopen-rte", "mca_*", "libmca_*", "libpmi", "libpmix",
@@ -50,7 +55,7 @@ const OBJECTS: [(Library, &[&str]); 5] = [
 
 /// For templates, and libraries that are linked statically. A name matches whole, or up to its `*`.
 #[rustfmt::skip]
-const FUNCTIONS: [(Library, &[&str]); 3] = [
+const FUNCTIONS: [(Library, &[&str]); 4] = [
     (Library::Language, &[
         "std::*", "__gnu_cxx::*", "__gthread*", "__cxa_*", "_Unwind_*", "operator new*",
         "operator delete*", "core::*", "alloc::*", "__rust_*", "_gfortran*", "_intel_fast_*",
@@ -61,6 +66,10 @@ const FUNCTIONS: [(Library, &[&str]); 3] = [
     (Library::Maths, &[
         "__ieee754_*", "__svml_*", "__libm_*", "mkl_*", "fftw_*", "fftwf_*", "cblas_*", "LAPACKE_*",
         "bli_*", "sgemm_*", "dgemm_*", "cgemm_*", "zgemm_*",
+    ]),
+    (Library::Files, &[
+        "H5A*", "H5C*", "H5D*", "H5F*", "H5G*", "H5O*", "H5VL*", "nc_put_*", "nc_get_*", "NC_*", "NC4_*",
+        "ncmpi_*",
     ]),
     (Library::OpenMp, &["GOMP_*", "gomp_*", "__kmp*"]),
 ];
@@ -74,7 +83,24 @@ const HEADERS: [&str; 6] = [
     "/rust/deps/",
 ];
 
-/// It stands for the script, whose functions a native stack does not show.
+/// Python's packages that work for their caller. Any other may be the program itself.
+const PACKAGES: [(Library, &[&str]); 3] = [
+    (Library::Maths, &["numpy", "scipy", "torch", "pandas"]),
+    (Library::Files, &["h5py", "netCDF4", "tables"]),
+    (Library::Python, &["mpi4py"]),
+];
+
+fn of_script(file: &str) -> Option<Library> {
+    if let Some((_, rest)) = file.rsplit_once("-packages/") {
+        return find(&PACKAGES, rest, |_, rest| rest.starts_with('/'));
+    }
+    let is_standard = ["/lib/python3.", "/lib64/python3.", "<frozen "]
+        .iter()
+        .any(|it| file.contains(it));
+    (is_standard || file.starts_with("<__array_function__")).then_some(Library::Python)
+}
+
+/// It stands for the script, where its functions could not be read.
 static INTERPRETER: LazyLock<Site> = LazyLock::new(|| Site {
     function: Some("Python interpreter".to_owned()),
     ..Site::default()
@@ -97,6 +123,9 @@ fn find(
 impl Site {
     /// `None` for the program's own code.
     pub fn library(&self) -> Option<Library> {
+        if self.is_python() {
+            return of_script(self.file.as_deref()?);
+        }
         let by_object = |name| {
             find(&OBJECTS, name, |pattern, rest| {
                 pattern.ends_with('.') || !rest.starts_with(char::is_alphabetic)

@@ -165,6 +165,7 @@ fn is_kept(record: &Content) -> bool {
             | C::Process(_)
             | C::Thread(_)
             | C::Object(_)
+            | C::File(_)
             | C::Location(_)
             | C::Source(_)
             | C::Frame(_)

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::site::Site;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum State {
     /// In one MPI call for as long as it was watched.
@@ -19,6 +19,7 @@ pub enum State {
     Asleep,
     /// By a signal or a debugger.
     Stopped,
+    #[default]
     Unknown,
 }
 
@@ -64,8 +65,49 @@ pub enum Wait {
     },
 }
 
-/// What was seen of one rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ObstacleKind {
+    Lock,
+    Condition,
+    /// For its end.
+    Thread,
+    Child,
+    Pipe,
+    Socket,
+    File,
+    /// A device, or descriptors that are not known.
+    Other,
+    Timer,
+}
+
+/// What a thread waits for in the kernel.
 #[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Obstacle {
+    pub kind: ObstacleKind,
+    /// A lock's variable or address, a file's path, or a socket's addresses.
+    pub object: Option<String>,
+    /// The thread that holds the lock, or is to end.
+    pub holder: Option<i32>,
+    /// The processes at the other end, or the children.
+    pub peers: Vec<i32>,
+    /// It has not woken while it was watched, and nothing can wake it but its holder, its peers or, if there are
+    /// none, its own process.
+    pub is_firm: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ThreadObservation {
+    pub tid: i32,
+    pub name: String,
+    /// The innermost first.
+    pub stack: Vec<Site>,
+    /// `None` while it runs.
+    pub blocked_on: Option<Obstacle>,
+}
+
+/// What was seen of one rank or, in a job without MPI, of one process.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Observation {
     pub rank: u32,
     /// In a cluster.
@@ -76,6 +118,12 @@ pub struct Observation {
     pub site: Option<Site>,
     /// Whether another of its threads may yet call MPI.
     pub other_threads: bool,
+    /// Of the thread that `site` is about, the innermost first.
+    pub stack: Vec<Site>,
+    /// What that thread waits for outside MPI.
+    pub blocked_on: Option<Obstacle>,
+    /// Only without MPI. The main one is first.
+    pub threads: Vec<ThreadObservation>,
     #[serde(skip)]
     pub wait: Option<Wait>,
 }

@@ -49,7 +49,15 @@ pub fn split_address_name(name: &str) -> Option<(&str, u64)> {
     Some((object, u64::from_str_radix(start, 16).ok()?))
 }
 
+/// The name of the lock that lets one thread at a time run Python. No variable can have it.
+pub const GIL: &str = "Python's GIL";
+
 impl Site {
+    /// Only a script's lines have a file, but no object.
+    pub fn is_python(&self) -> bool {
+        self.object.is_none() && self.file.is_some()
+    }
+
     /// Whether its function goes by an address.
     pub fn is_stripped(&self) -> bool {
         let name = self.function.as_deref().and_then(split_address_name);

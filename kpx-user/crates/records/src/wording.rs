@@ -89,6 +89,16 @@ pub fn short_object(object: &str) -> String {
     plain(&String::from_iter(stem.take(LONGEST_OBJECT - 1))) + "…"
 }
 
+/// A long path loses its start.
+pub fn short_path(path: &str, most_letters: usize) -> String {
+    let path = plain(path);
+    let Some((cut, _)) = path.char_indices().rev().nth(most_letters) else {
+        return path;
+    };
+    let rest = &path[cut..];
+    format!("…{}", &rest[rest.find('/').unwrap_or(0)..])
+}
+
 /// A function's name without its parameters, short enough for a table.
 pub fn brief(function: &str) -> String {
     if let Some((object, start)) = split_address_name(function) {

@@ -7,6 +7,8 @@ mod call_sites;
 pub mod call_tree;
 pub mod calls;
 mod character;
+mod computation;
+mod files;
 mod flames;
 mod locks;
 pub mod memory;
@@ -41,10 +43,12 @@ pub const SECTIONS: &[fn(SectionInputs) -> Option<Section>] = &[
     openmp::section,
     locks::section,
     blocked::section,
+    files::section,
     system::section,
     memory::section,
     flames::section,
     profile::section,
+    computation::section,
     source::section,
     about::section,
 ];

@@ -1,9 +1,11 @@
 //! Shows where a job's ranks stand, with like ranks on one line.
 
+mod processes;
+
 use std::collections::BTreeMap;
 
 use kpx_analysis::deadlock::{DeadlockReport, PeersNeeded, RankWaitState};
-use kpx_records::observation::State;
+use kpx_records::observation::{ObstacleKind, State};
 use kpx_records::wording;
 
 use crate::document::{Block, Document};
@@ -13,6 +15,10 @@ const MOST_SHOWN: usize = 8;
 
 pub fn document(verdict: &DeadlockReport) -> Document {
     let mut lines = vec![headline(verdict)];
+    if lacks_mpi(verdict) {
+        lines.extend([String::new()].into_iter().chain(processes::lines(verdict)));
+        return Vec::from_iter(lines.into_iter().map(Block::line)).into();
+    }
     for cycle in verdict.cycles.iter().take(MOST_SHOWN) {
         lines.push(format!("Cycle: {}", steps(cycle)));
     }
@@ -44,9 +50,17 @@ pub fn document(verdict: &DeadlockReport) -> Document {
     Vec::from_iter(lines.into_iter().map(Block::line)).into()
 }
 
+fn lacks_mpi(verdict: &DeadlockReport) -> bool {
+    verdict.ranks.iter().any(|it| !it.seen.threads.is_empty())
+}
+
 fn headline(verdict: &DeadlockReport) -> String {
     let deadlocked = verdict.ranks.iter().filter(|rank| rank.deadlocked);
     match verdict.deadlock {
+        Some(true) if lacks_mpi(verdict) => format!(
+            "Deadlock: threads of {} cannot go on.",
+            processes::named(deadlocked.map(|it| it.seen.pid))
+        ),
         Some(true) => format!(
             "Deadlock: {} cannot go on.",
             named(deadlocked.map(|it| it.seen.rank))
@@ -121,6 +135,13 @@ fn waits(group: &[&RankWaitState]) -> Vec<String> {
         format!("{} {verb} for {whom}", named(ranks.iter().copied()))
     };
     let mut lines: Vec<_> = by_peers.iter().take(MOST_SHOWN).map(sentence).collect();
+    let outside = group
+        .iter()
+        .filter_map(|it| Some((it.seen.rank, it.seen.blocked_on.as_ref()?)));
+    let outside = outside
+        .filter(|it| it.1.kind != ObstacleKind::Timer)
+        .take(MOST_SHOWN);
+    lines.extend(outside.map(|(rank, it)| format!("rank {rank} {}", processes::waits(it))));
     if by_peers.len() > MOST_SHOWN {
         lines.push("and so on; --format json lists every rank".to_owned());
     }
@@ -147,20 +168,19 @@ mod tests {
             pid: 1,
             state: State::Blocked,
             call: Some("MPI_Recv".to_owned()),
-            host: None,
             site: Some(Site {
                 function: Some("shift".to_owned()),
                 file: Some("/src/ring.c".to_owned()),
                 line: Some(9),
                 ..Site::default()
             }),
-            other_threads: false,
             wait: Some(Wait::Messages(vec![Message {
                 is_send: false,
                 peer: Some((rank + 1) % 1000),
                 tag: None,
                 communicator: Communicator::World { size: 1000 },
             }])),
+            ..Observation::default()
         };
         let verdict = judge(&Vec::from_iter((0..1000).map(receiving)));
         let text = Screen::default().draw(&document(&verdict));

@@ -14,6 +14,7 @@ mod comparison;
 mod corpus;
 mod empty_probe;
 mod estimates;
+mod files;
 mod footprint;
 mod generated;
 mod job;
@@ -70,6 +71,10 @@ enum Benchmark {
     RecorderJobs,
     /// What is exact on seven real programs that are launched, and whether the probes agree
     RecorderCorpus,
+    /// The costs of the findings on files and slow code, against what their cures save
+    Wasteful,
+    /// What counting file calls costs the job, and an outsider
+    SystemCalls,
     /// The cost of a probed call with 64 ranks on the host, against 2
     ManyRanks,
     /// What a sample costs the thread, by the depth of its stack
@@ -155,6 +160,8 @@ impl Benchmark {
             Self::CallCost => call_cost::against_others(rounds),
             Self::RecorderCall => recorder::call(rounds),
             Self::RecorderJobs => recorder::jobs(rounds),
+            Self::Wasteful => files::cures(rounds),
+            Self::SystemCalls => files::system_calls(rounds),
             Self::RecorderCorpus => recorder::corpus(),
             Self::ManyRanks => call_cost::with_many_ranks(rounds),
             Self::SampleCost => sample_cost::by_stack_size(rounds),

@@ -22,6 +22,10 @@ pub struct Candidate<'a> {
     pub replaces: Vec<FindingKind>,
     /// Its cost is a sum of samples that are not the ranks' times, so it needs no long window.
     pub has_own_samples: bool,
+    /// Its cost rests on samples, however exact the ranks' times are.
+    pub is_sampled: bool,
+    /// Its time passes for work, and so is no part of the efficiency's loss.
+    pub is_work: bool,
     /// The cure may save less than the cost.
     pub is_bound: bool,
     /// It distorts all else, so it is listed first whatever it costs.
@@ -43,6 +47,8 @@ impl<'a> Candidate<'a> {
             least_share,
             replaces: Vec::new(),
             has_own_samples: false,
+            is_sampled: false,
+            is_work: false,
             is_bound: false,
             leads: false,
             describe: Box::new(describe),

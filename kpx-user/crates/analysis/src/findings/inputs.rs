@@ -2,8 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::file_time::{FileLoss, file_losses};
 use super::load::Load;
 use crate::catalog::Catalog;
+use crate::files::FileGroups;
 use crate::openmp::{OpenMp, Region};
 use crate::ranks::{RankSamples, RankTotals};
 use crate::report::{CallSite, Rank, Report};
@@ -18,6 +20,8 @@ pub struct FindingInputs<'a> {
     pub ranks: Vec<RankInputs<'a>>,
     pub mpi: &'a MpiLosses,
     pub catalog: &'a Catalog,
+    pub file_groups: &'a FileGroups,
+    pub file_losses: Vec<FileLoss>,
     pub window_s: f64,
 }
 
@@ -36,11 +40,12 @@ impl<'a> FindingInputs<'a> {
         totals: &'a [RankTotals],
         samples: &'a [RankSamples],
         mpi: &'a MpiLosses,
-        catalog: &'a Catalog,
+        (catalog, file_groups): (&'a Catalog, &'a FileGroups),
         window: Window,
     ) -> Self {
         let mut loads = Vec::from_iter(totals.iter().map(|it| Load::new(it, catalog)));
         Load::discount_peer_waits(&mut loads);
+        let file_losses = file_losses(catalog, totals, &mut loads, window.seconds());
         let rank = |(place, (row, load)): (usize, (&'a Rank, Load<'a>))| RankInputs {
             row,
             totals: &totals[place],
@@ -59,6 +64,8 @@ impl<'a> FindingInputs<'a> {
                 .collect(),
             mpi,
             catalog,
+            file_groups,
+            file_losses,
             window_s: window.seconds(),
         }
     }

@@ -1,5 +1,6 @@
 //! The kinds of finding, each with its detection, its threshold, its message and its advice.
 
+mod allocation;
 mod blocked;
 mod communication;
 mod cpu_contention;
@@ -7,17 +8,22 @@ mod cpu_throttling;
 mod crowding;
 mod dram_contention;
 mod file_work;
+mod files;
+mod gil_contention;
 mod load_imbalance;
 mod lock_contention;
 mod migration;
 mod numa_imbalance;
 mod openmp_overhead;
+mod page_faults;
 mod polling;
+mod scalar_loop;
 mod serial_section;
 mod serial_start_up;
 mod serialization;
 mod sharing;
 mod slow_host;
+mod slow_library;
 mod small_messages;
 mod tcp_within_host;
 mod thread_imbalance;
@@ -31,6 +37,7 @@ type Detector = for<'a> fn(&'a FindingInputs) -> Vec<Candidate<'a>>;
 
 /// Of two that cost as much, or want the same time, the earlier comes first.
 pub const DETECTORS: &[Detector] = &[
+    files::detect,
     slow_host::detect,
     load_imbalance::detect,
     cpu_throttling::detect,
@@ -40,6 +47,7 @@ pub const DETECTORS: &[Detector] = &[
     serial_start_up::detect,
     migration::detect,
     tcp_within_host::detect,
+    gil_contention::detect,
     lock_contention::detect,
     serial_section::detect,
     thread_imbalance::detect,
@@ -48,6 +56,10 @@ pub const DETECTORS: &[Detector] = &[
     serialization::detect,
     polling::detect,
     small_messages::detect,
+    allocation::detect,
+    page_faults::detect,
+    slow_library::detect,
+    scalar_loop::detect,
     sharing::detect,
     dram_contention::detect,
     numa_imbalance::detect,

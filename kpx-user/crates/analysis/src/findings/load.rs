@@ -39,6 +39,8 @@ pub struct Load<'a> {
     pub for_sleeper_s: f64,
     /// The mean of its threads' further sleep and I/O, which it does not wait for.
     pub others_asleep_s: f64,
+    /// Its waits for files that have findings of their own, and are not in `blocked_s`.
+    pub named_file_waits_s: f64,
 }
 
 impl<'a> Load<'a> {
@@ -86,6 +88,7 @@ impl<'a> Load<'a> {
                 false => 0.0,
             },
             for_sleeper_s,
+            named_file_waits_s: 0.0,
             others_asleep_s: mean(
                 working
                     .iter()
@@ -103,6 +106,23 @@ impl<'a> Load<'a> {
         {
             (loads.iter_mut()).for_each(|it| it.blocked_s -= it.peers_s - common_s);
         }
+    }
+
+    /// By how much the run would be shorter if each rank needed so much less.
+    pub fn saving_s<'b>(less_s: impl Iterator<Item = (&'b Self, f64)>) -> f64
+    where
+        'a: 'b,
+    {
+        let (before_s, after_s) = less_s.fold(
+            (0.0, 0.0),
+            |(before_s, after_s): (f64, f64), (load, less_s)| {
+                (
+                    before_s.max(load.needed_s()),
+                    after_s.max(load.needed_s() - less_s),
+                )
+            },
+        );
+        before_s - after_s
     }
 
     pub fn needed_s(&self) -> f64 {

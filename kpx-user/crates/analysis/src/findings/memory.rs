@@ -33,6 +33,8 @@ pub fn candidate<'a>(
     };
     Candidate {
         has_own_samples: true,
+        is_sampled: true,
+        is_work: true,
         ..Candidate::new(kind, cost, 0.0, with_owners)
     }
 }

@@ -72,7 +72,9 @@ pub struct Callees {
 
 impl Callees {
     fn number(&mut self, callee: Callee) -> usize {
-        let key = (callee.name.clone(), callee.kind, callee.object.clone());
+        // Each of a script's files has its own `<module>`.
+        let home = callee.object.as_ref().or(callee.file.as_ref());
+        let key = (callee.name.clone(), callee.kind, home.cloned());
         *self.numbers.entry(key).or_insert_with(|| {
             self.all.push(callee);
             self.all.len() - 1
@@ -144,8 +146,12 @@ impl<'a> CallPaths<'a> {
         let is_own = |it: &&Place| it.callee.is_some();
         // A script's line comes last, even if native code of the program's lies between it and MPI.
         if let [outer @ .., last] = &places[..]
-            && last.site.object.is_none()
-            && outer.iter().any(is_own)
+            && last.site.is_python()
+            && frames.first().is_some_and(|it| it.call != 0)
+            && outer
+                .iter()
+                .rfind(|it| is_own(it))
+                .is_some_and(|it| !it.site.is_python())
         {
             places.pop();
         }

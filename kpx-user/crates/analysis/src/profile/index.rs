@@ -45,7 +45,7 @@ impl<Key: Hash + Eq, T> RowTable<Key, T> {
 /// Name, object and file.
 type FunctionKey = (String, Option<String>, Option<String>);
 /// Function, file, and either the lines or the offset.
-type LoopKey = (String, Option<String>, Option<(u32, u32)>, Option<u64>);
+pub type LoopKey = (String, Option<String>, Option<(u32, u32)>, Option<u64>);
 
 #[derive(Clone, Default)]
 pub struct StackRows {
@@ -195,23 +195,14 @@ impl<'a> ProfileIndex<'a> {
         }
         let mut lacks_own_loop = !rows.own.is_empty();
         for (nesting, found) in self.catalog.loops(location).iter().enumerate() {
-            let function = found.function.clone().unwrap_or_else(|| name(physical));
-            let lines = found.from_line.zip(found.to_line);
-            let offset = lines.is_none().then_some(found.start);
-            let key = (function.clone(), found.file.clone(), lines, offset);
+            let new = Loop::at(self.catalog, location, found);
             let written_in = Site {
-                function: Some(function.clone()),
+                function: Some(new.function.clone()),
                 file: found.file.clone(),
+                object: physical.object.clone().filter(|_| found.file.is_some()),
                 ..Site::default()
             };
-            let row = RowId::Loop(self.loops.number(key, || Loop {
-                function,
-                file: found.file.clone(),
-                from_line: found.from_line,
-                to_line: found.to_line,
-                offset,
-                time: ProfileTime::default(),
-            }));
+            let row = RowId::Loop(self.loops.number(new.key(), || new));
             rows.innermost.extend((nesting == 0).then_some(row));
             if lacks_own_loop && !written_in.is_system() {
                 rows.own.push(row);
@@ -234,12 +225,41 @@ impl<'a> ProfileIndex<'a> {
                 file: site.file.clone(),
                 line: self.catalog.declared_line(location, depth),
                 near: site.near.clone(),
+                language: site.is_python().then_some("python"),
                 ..Function::default()
             })
         });
         self.by_start.extend(start.map(|start| (start, number)));
         self.inlined.extend((depth > 0).then_some(number));
         number
+    }
+}
+
+impl Loop {
+    /// For one of the loops around a location.
+    pub(crate) fn at(catalog: &Catalog, location: u32, found: &kpx_records::Loop) -> Self {
+        let physical = || name(&catalog.sites(location).pop().unwrap_or_default());
+        Self {
+            function: found.function.clone().unwrap_or_else(physical),
+            file: found.file.clone(),
+            from_line: found.from_line,
+            to_line: found.to_line,
+            offset: found
+                .from_line
+                .zip(found.to_line)
+                .is_none()
+                .then_some(found.start),
+            ..Self::default()
+        }
+    }
+
+    pub(crate) fn key(&self) -> LoopKey {
+        (
+            self.function.clone(),
+            self.file.clone(),
+            self.from_line.zip(self.to_line),
+            self.offset,
+        )
     }
 }
 

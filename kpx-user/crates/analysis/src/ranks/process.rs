@@ -58,6 +58,9 @@ fn with_counters_of_all(lead: &ProcessTotals, others: &[&ProcessTotals]) -> Proc
             |of: fn(&Usage) -> Option<u64>| Some(of(&all.usage)?.saturating_add(of(&other.usage)?));
         all.usage = Usage {
             process: all.usage.process,
+            reads: sum(|it| it.reads),
+            writes: sum(|it| it.writes),
+            peak_bytes: None,
             minor_faults: sum(|it| it.minor_faults),
             major_faults: sum(|it| it.major_faults),
             bytes_read: sum(|it| it.bytes_read),

@@ -1,7 +1,10 @@
 //! Says what a blocked thread waits for, from the system call that it is in.
 
 use kpx_common::events::SystemCall;
+use kpx_common::files::subject;
 use kpx_records::Cause;
+
+use crate::job::file_calls;
 
 const SYS_FUTEX_WAIT: i64 = 455;
 const SYS_EPOLL_PWAIT2: i64 = 441;
@@ -28,55 +31,7 @@ pub fn cause_of(call: &SystemCall) -> Cause {
         #[cfg(target_arch = "x86_64")]
         libc::SYS_epoll_wait => Cause::OtherIo,
         libc::SYS_epoll_pwait | SYS_EPOLL_PWAIT2 | libc::SYS_io_uring_enter => Cause::OtherIo,
-        #[cfg(target_arch = "x86_64")]
-        libc::SYS_open
-        | libc::SYS_creat
-        | libc::SYS_stat
-        | libc::SYS_lstat
-        | libc::SYS_access
-        | libc::SYS_rename
-        | libc::SYS_unlink
-        | libc::SYS_mkdir
-        | libc::SYS_rmdir => Cause::File,
-        libc::SYS_openat
-        | libc::SYS_openat2
-        | libc::SYS_sync
-        | libc::SYS_msync
-        | libc::SYS_newfstatat
-        | libc::SYS_statx
-        | libc::SYS_truncate
-        | libc::SYS_unlinkat
-        | libc::SYS_mkdirat
-        | libc::SYS_renameat2
-        | libc::SYS_io_getevents
-        | libc::SYS_io_submit => Cause::File,
-        // The descriptor is gone by the time that `close` waits, which it does to write a file back.
-        libc::SYS_close => Cause::File,
-        #[cfg(target_arch = "x86_64")]
-        libc::SYS_sendfile | libc::SYS_sync_file_range => by_file_type(call.mode),
-        libc::SYS_read
-        | libc::SYS_write
-        | libc::SYS_readv
-        | libc::SYS_writev
-        | libc::SYS_pread64
-        | libc::SYS_pwrite64
-        | libc::SYS_preadv
-        | libc::SYS_pwritev
-        | libc::SYS_preadv2
-        | libc::SYS_pwritev2
-        | libc::SYS_fsync
-        | libc::SYS_fdatasync
-        | libc::SYS_syncfs
-        | libc::SYS_fstat
-        | libc::SYS_getdents64
-        | libc::SYS_flock
-        | libc::SYS_fcntl
-        | libc::SYS_ftruncate
-        | libc::SYS_fallocate
-        | libc::SYS_lseek
-        | libc::SYS_splice
-        | libc::SYS_copy_file_range
-        | libc::SYS_connect
+        libc::SYS_connect
         | libc::SYS_accept
         | libc::SYS_accept4
         | libc::SYS_sendto
@@ -85,13 +40,18 @@ pub fn cause_of(call: &SystemCall) -> Cause {
         | libc::SYS_recvmsg
         | libc::SYS_sendmmsg
         | libc::SYS_recvmmsg => by_file_type(call.mode),
-        _ => Cause::Sleep,
+        _ => match file_calls::of(call.number) {
+            Some((_, subject::DESCRIPTOR | subject::TRANSFER)) => by_file_type(call.mode),
+            Some((_, subject::MAPPING)) if !file_calls::is_stored(call.mode) => Cause::Sleep,
+            Some(_) => Cause::File,
+            None => Cause::Sleep,
+        },
     }
 }
 
 fn by_file_type(mode: u32) -> Cause {
     match mode & libc::S_IFMT {
-        libc::S_IFREG | libc::S_IFDIR | libc::S_IFBLK => Cause::File,
+        _ if file_calls::is_stored(mode) => Cause::File,
         libc::S_IFSOCK => Cause::Socket,
         _ => Cause::OtherIo,
     }
@@ -107,6 +67,7 @@ mod tests {
             mode,
             inode: 0,
             arguments,
+            file: 0,
         })
     }
 

@@ -67,7 +67,7 @@ impl BriefTasks {
                 let code = &mut owner.code;
                 walker.unwind_sample(&code.space, &sample, stack);
                 let class = code.runtimes.classify(&code.space, &walker.frames);
-                let frame = code.record_stack(walker, &class, sample.python, out);
+                let frame = code.record_stack(walker, &class, &sample.header, out);
                 let team = owner.regions.team(class.region, code, out);
                 owner.add_brief_samples(frame, team, sample.weight);
             }
@@ -75,7 +75,7 @@ impl BriefTasks {
                 let mut code = ProcessCode::new(sample.header.pid);
                 code.space = space;
                 walker.unwind_sample(&code.space, &sample, stack);
-                let frame = code.record_stack(walker, &StackClass::default(), sample.python, out);
+                let frame = code.record_stack(walker, &StackClass::default(), &sample.header, out);
                 let unread = self.unread.remove(&owner.record.pid).unwrap_or(0);
                 owner.add_brief_samples(frame, Team::default(), sample.weight + unread);
             }

@@ -5,18 +5,19 @@ use std::cell::OnceCell;
 use kpx_binary::address_space::AddressSpace;
 use kpx_binary::perf_map::PerfMap;
 use kpx_binary::unwind::StackSnapshot;
-use kpx_common::events::Enter;
-use kpx_common::python::Position;
+use kpx_common::events::{Enter, Header};
+use kpx_common::python::{Position, ScriptStack};
 use kpx_common::recorder::{IN_SCRIPT, Site};
 use kpx_records::Frame;
 use rustc_hash::FxHashMap;
 
 use super::locations::{GeneratedCodeId, SymbolDetail};
+use super::scripts::ScriptLocations;
 use super::stack_walker::StackWalker;
 use super::writer::RecordWriter;
 use crate::runtimes::Runtimes;
 use crate::runtimes::library::Role;
-use crate::runtimes::python::CodeObject;
+use crate::runtimes::python::MixedFrame;
 use crate::runtimes::runtime::StackClass;
 
 #[derive(Default)]
@@ -24,16 +25,14 @@ pub struct ProcessCode {
     pub pid: u32,
     pub space: AddressSpace,
     pub runtimes: Runtimes,
-    /// The addresses and frames of the latest recorded stack, the outermost first. The next one
+    /// The places and frames of the latest recorded stack, the outermost first. The next one
     /// mostly begins alike.
-    last_stack: Vec<(u64, u32)>,
+    last_stack: Vec<(MixedFrame<u32>, u32)>,
     was_complete: bool,
     /// Of the program's own calls of MPI, so that each takes one look-up.
     call_sites: FxHashMap<u64, u32>,
     generated: OnceCell<Option<GeneratedCodeId>>,
-    script_locations: FxHashMap<Position, u32>,
-    /// By address. A script may have ended by the time that its last calls are taken.
-    script_code: FxHashMap<u64, CodeObject>,
+    scripts: ScriptLocations,
 }
 
 impl ProcessCode {
@@ -73,22 +72,28 @@ impl ProcessCode {
         out.location(code, detail)
     }
 
+    /// For a call through a binding.
     fn script_location(&mut self, position: Position, out: &mut RecordWriter) -> Option<u32> {
-        if position.code == 0 {
-            return None;
+        (position.code != 0 && self.runtimes.mpi.has_python_binding).then_some(())?;
+        let python = self.runtimes.python.found.as_ref()?;
+        (self.scripts).location((python, self.pid as i32), position, None, out)
+    }
+
+    pub fn take_script_stack(&mut self, stack: &ScriptStack, out: &mut RecordWriter) {
+        if let Some(python) = &self.runtimes.python.found {
+            self.scripts
+                .put_stack((python, self.pid as i32), stack, out);
         }
-        if let Some(&location) = self.script_locations.get(&position) {
-            return Some(location);
-        }
-        let python = self.runtimes.mpi.python.as_ref()?;
-        // The address may have passed to another function, so the copy is only the fallback.
-        if let Some(code) = python.code(self.pid as i32, position.code) {
-            self.script_code.insert(position.code, code);
-        }
-        let code = self.script_code.get(&position.code)?;
-        let location = out.script_location(python.source_in(code, position));
-        self.script_locations.insert(position, location);
-        Some(location)
+    }
+
+    /// Returns what `record_stack` is to be given for that thread.
+    pub fn read_sleepers_script(&mut self, tid: u32, out: &mut RecordWriter) -> Header {
+        let python = self.runtimes.python.found.as_ref();
+        let stack = python.and_then(|it| it.stack_of(tid as i32));
+        let mut stack = stack.unwrap_or_else(bytemuck::Zeroable::zeroed);
+        stack.header.tid = tid;
+        self.take_script_stack(&stack, out);
+        stack.header
     }
 
     /// The location in the program that made a call; `None` if MPI made it for its own ends.
@@ -168,34 +173,41 @@ impl ProcessCode {
         frames.find(|&frame| self.runtimes.mpi.role_at(&self.space, frame) != Role::Binding)
     }
 
-    /// What `call_site` gives for a sampled call with these frames, if a script made it through a
-    /// binding. One call must not have two sites.
-    fn script_site(
-        &mut self,
-        frames: &[u64],
-        python: Position,
-        out: &mut RecordWriter,
-    ) -> Option<u32> {
-        let outermost = self.runtimes.mpi.outermost_frame(&self.space, frames)?;
-        let &binding = frames.get(outermost + 1).filter(|_| python.code != 0)?;
-        let line = self.script_location(python, out);
-        Some(line.unwrap_or_else(|| self.location(binding, SymbolDetail::Function, out)))
-    }
-
-    /// Records a stack, with a runtime's insides folded into one leaf, and returns its leaf.
+    /// Records a stack, with a runtime's insides folded into one leaf, and returns its leaf. `taken` has its
+    /// thread and its time.
     pub fn record_stack(
         &mut self,
         stack: &StackWalker,
         class: &StackClass,
-        python: Position,
+        taken: &Header,
         out: &mut RecordWriter,
     ) -> u32 {
-        let folded = class.leaf.map_or(0, |leaf| leaf.folded);
-        let addresses = stack.frames[folded..].iter().rev();
-        if std::mem::replace(&mut self.was_complete, stack.is_complete) != stack.is_complete {
+        let (inside, outside) = stack
+            .frames
+            .split_at(class.leaf.map_or(0, |leaf| leaf.folded));
+        let script = self.scripts.take_stack(taken);
+        let is_complete = stack.is_complete && script.as_ref().is_none_or(|it| it.is_complete);
+        let is_through_binding = class.is_in_call()
+            && self.runtimes.mpi.has_python_binding
+            && (self.runtimes.mpi.outermost_frame(&self.space, inside))
+                .is_some_and(|it| it + 1 < inside.len());
+        let script_site =
+            (script.as_ref().filter(|_| is_through_binding)).and_then(|it| it.innermost().copied());
+        let mut places = match self.runtimes.python.found.as_ref().zip(script) {
+            Some((python, script)) => python.mix(outside, stack.is_complete, script),
+            None => outside.iter().copied().map(MixedFrame::Native).collect(),
+        };
+        // That is the site which `call_site` gives, and one call must not have two.
+        if let Some(site) = script_site
+            .map(MixedFrame::Script)
+            .filter(|it| places.first() != Some(it))
+        {
+            places.insert(0, site);
+        }
+        if std::mem::replace(&mut self.was_complete, is_complete) != is_complete {
             self.last_stack.clear();
         }
-        let alike = addresses.clone().zip(&self.last_stack);
+        let alike = places.iter().rev().zip(&self.last_stack);
         let shared = alike.take_while(|(now, last)| **now == last.0).count();
         self.last_stack.truncate(shared);
 
@@ -203,7 +215,7 @@ impl ProcessCode {
         let mut push = |frame: Frame, out: &mut RecordWriter| {
             caller = out.frame(Frame {
                 caller,
-                cut_short: caller == 0 && !stack.is_complete,
+                cut_short: caller == 0 && !is_complete,
                 ..frame
             });
             caller
@@ -212,14 +224,12 @@ impl ProcessCode {
             location,
             ..Frame::default()
         };
-        for &address in addresses.skip(shared) {
-            let frame = push(at(self.location(address, SymbolDetail::Function, out)), out);
-            self.last_stack.push((address, frame));
-        }
-        if class.is_in_call()
-            && let Some(location) = self.script_site(&stack.frames[..folded], python, out)
-        {
-            push(at(location), out);
+        for &place in places.iter().rev().skip(shared) {
+            let location = match place {
+                MixedFrame::Native(address) => self.location(address, SymbolDetail::Function, out),
+                MixedFrame::Script(location) => location,
+            };
+            self.last_stack.push((place, push(at(location), out)));
         }
         if let Some(leaf) = class.leaf {
             push(leaf.frame, out);

@@ -1,6 +1,7 @@
 //! Runs a trace's parts in the right order: events are taken, new code is scanned, the budget is
 //! reviewed, and the probes follow.
 
+mod files;
 mod gap;
 mod new_code;
 mod recorders;
@@ -76,7 +77,7 @@ impl Collector {
             recorders::Recorders::new(request, &clock),
             ProcessTable::new(costs, request.pcontrol),
         );
-        let out = RecordWriter::new()?;
+        let out = RecordWriter::new(!request.no_paths)?;
         let memory = (request.memory).then(|| MemorySources::new(budget, &host.cpus, classic));
         let (memory, memory_context) = memory.transpose()?.unzip();
         (table.memory, table.budget) = (memory_context, budget);
@@ -103,6 +104,7 @@ impl Collector {
                     recorders.costs.with_events as u64
                 },
                 kernel_source: source.into(),
+                sees_files: source == KernelSource::Probes,
                 ..Header::default()
             },
             gaps: Default::default(),
@@ -198,6 +200,11 @@ impl Collector {
         self.read_cpu_times(start_ns);
         (self.out.sink).flush(self.meter.progress(&self.header, start_ns));
         self.out.sink.await_first_batch();
+        if !self.header.launched {
+            self.table.iter_mut().for_each(|it| it.restart_counters());
+        }
+        self.table.file_demand.note_use(monotonic_ns());
+        self.review_file_calls();
         let now_ns = monotonic_ns();
         self.table.iter_mut().for_each(|it| it.begin(now_ns));
         self.wake_recorders();
@@ -424,6 +431,7 @@ impl Collector {
         if self.control.probes_stale {
             self.sync_links();
         }
+        self.review_file_calls();
     }
 
     fn sync_links(&mut self) {
@@ -472,7 +480,7 @@ impl Collector {
             self.begin_parts(gates_ns);
         }
         self.retire_links(closed);
-        self.control.sync_tracepoints(&mut self.out);
+        self.sync_tracepoints();
         (self.pump.kernel.unprivileged().into_iter()).for_each(|it| it.show_switches(!is_blind));
         if is_blind != before.is_shed(ProbeId::SCHEDULER) {
             (self.meter).track_unattributed_cpu(&self.control.shedding, &self.table);

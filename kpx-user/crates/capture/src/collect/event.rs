@@ -2,6 +2,7 @@
 
 use std::sync::LazyLock;
 
+use kpx_binary::instruction::GeneralRegisters;
 pub use kpx_common::events::decode;
 use kpx_common::events::{Array, Sample};
 
@@ -17,6 +18,18 @@ pub fn array_payload(bytes: &[u8]) -> &[u8] {
 
 pub fn sampled_stack(bytes: &[u8]) -> &[u8] {
     payload::<Sample>(bytes, decode::<Sample>(bytes).stack_bytes as usize)
+}
+
+pub fn sampled_registers(sample: &Sample) -> GeneralRegisters {
+    /// Where `pt_regs` has each register, as instructions number them. It has `rsp` elsewhere.
+    const WORDS: [usize; 16] = [10, 11, 12, 5, 0, 4, 13, 14, 9, 8, 7, 6, 3, 2, 1, 0];
+    const STACK_POINTER: usize = 4;
+    let mut general = WORDS.map(|word| sample.registers[word]);
+    general[STACK_POINTER] = sample.stack_pointer;
+    GeneralRegisters {
+        general,
+        thread_pointer: Some(sample.thread_pointer),
+    }
 }
 
 /// A task's name.

@@ -13,6 +13,17 @@ const CHAIN_STEPS: u32 = 100_000;
 const COPY_BYTES: usize = 4 << 20;
 const TRIALS: usize = 3;
 
+#[cfg(target_arch = "x86_64")]
+fn vector_bits() -> u32 {
+    128 << (u32::from(is_x86_feature_detected!("avx"))
+        + u32::from(is_x86_feature_detected!("avx512f")))
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+fn vector_bits() -> u32 {
+    0
+}
+
 pub fn describe(cpus: &[u32]) -> Host {
     let system = nix::sys::utsname::uname().ok();
     let text =
@@ -27,6 +38,7 @@ pub fn describe(cpus: &[u32]) -> Host {
             .unwrap_or_default(),
         cpus: cpus.iter().map(|&id| cpu(id)).collect(),
         memory_bytes: procfs::Meminfo::current().map_or(0, |memory| memory.mem_total),
+        vector_bits: vector_bits(),
         dependent_flops: best_rate(CHAIN_STEPS.into(), || {
             let factor = black_box(0.999_999_f64);
             black_box((0..CHAIN_STEPS).fold(1.0, |value: f64, _| value * factor + 1.0));

@@ -42,7 +42,8 @@ impl KernelEvents {
         if !request.allow_unsafe_kernel {
             usercopy_bug::refuse(&request.without)?;
         }
-        let (mut probes, mut rings) = Probes::load(request.budget, &request.without)?;
+        let (mut probes, mut rings) =
+            Probes::load(request.budget, !request.no_paths, &request.without)?;
         let costs = calibration::measure(&mut probes, &mut rings)?;
         Ok((Self::Probes(rings), source, Some(probes), costs))
     }

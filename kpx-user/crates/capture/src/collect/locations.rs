@@ -165,7 +165,12 @@ impl LocationTable {
         id
     }
 
-    pub fn script_location(&mut self, frame: SourceFrame, sink: &mut dyn RecordSink) -> u32 {
+    pub fn script_location(
+        &mut self,
+        frame: SourceFrame,
+        declared_line: u32,
+        sink: &mut dyn RecordSink,
+    ) -> u32 {
         if let Some(&id) = self.script_lines.get(&frame) {
             return id;
         }
@@ -173,6 +178,7 @@ impl LocationTable {
         self.script_lines.insert(frame.clone(), location);
         let description = AddressDescription {
             frames: vec![frame],
+            declared_lines: vec![declared_line],
             ..AddressDescription::default()
         };
         sink.put(Content::Source(source_record(location, description)));

@@ -4,11 +4,12 @@ use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 
 use anyhow::Result;
+use kpx_binary::computation::Work;
 use kpx_binary::objects::Object;
 use kpx_binary::perf_map::PerfMap;
 use kpx_binary::source::SourceFrame;
 use kpx_binary::symbols::{AddressDescription, Symbolizer};
-use kpx_records::{Source, SourceLine};
+use kpx_records::{InstructionKind, Source, SourceLine};
 
 use super::priority;
 
@@ -125,9 +126,19 @@ pub fn source_record(location: u32, description: AddressDescription) -> Source {
             file: found.file,
             from_line: found.from_line,
             to_line: found.to_line,
+            vectorizable_bits: found.vectorizable_bits.unwrap_or(0),
         });
+    let (instruction, vector_bits) = match description.work {
+        None => (InstructionKind::Unknown, 0),
+        Some(Work::Vector(bits)) => (InstructionKind::Vector, bits),
+        Some(Work::ScalarFloat) => (InstructionKind::ScalarFloat, 0),
+        Some(Work::Memory) => (InstructionKind::Memory, 0),
+        Some(Work::Other) => (InstructionKind::Other, 0),
+    };
     Source {
         location,
+        instruction: instruction.into(),
+        vector_bits,
         function_start: description.function_start,
         lines: description.frames.into_iter().map(source_line).collect(),
         loops: loops.collect(),

@@ -104,7 +104,7 @@ impl ProbeControl {
         {
             out.warn(format!("the kernel refused a tracepoint ({error})"));
         }
-        let is_uprobe = |it| ![ProbeId::SCHEDULER, ProbeId::NETWORK].contains(&it);
+        let is_uprobe = |it| ![ProbeId::SCHEDULER, ProbeId::NETWORK, ProbeId::FILES].contains(&it);
         if self.are_classic() && self.shedding.shed().any(is_uprobe) {
             out.warn(SLOW_REMOVAL.to_owned());
         }

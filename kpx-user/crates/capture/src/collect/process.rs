@@ -1,6 +1,8 @@
 //! One watched process: its threads, and the trackers that fold its events into records.
 
 mod calls;
+mod file_events;
+mod files;
 mod gap;
 mod interval;
 mod loads;
@@ -38,6 +40,7 @@ use super::event::decode;
 use super::hold::Hold;
 use super::network::Connections;
 use super::regions::RegionTracker;
+use super::residency::ResidencyTracker;
 use super::stack_walker::StackWalker;
 use super::thread::Threads;
 use super::time_account::{CostSource, CpuState, ThreadTimeAccount};
@@ -84,6 +87,7 @@ pub struct WatchedProcess {
     pub memory: MemoryTracker,
     connections: Connections,
     usage: UsageTracker,
+    residency: ResidencyTracker,
 }
 
 impl fmt::Display for WatchedProcess {
@@ -126,6 +130,7 @@ impl WatchedProcess {
             memory: MemoryTracker::new(id),
             connections: Connections::default(),
             usage: UsageTracker::default(),
+            residency: ResidencyTracker::default(),
         }
     }
 
@@ -174,10 +179,17 @@ impl WatchedProcess {
     /// Discards the time before the trace's start.
     pub fn begin(&mut self, start_ns: u64) {
         self.interval.from_ns = start_ns;
+        self.scheduling.files.forget_misses();
         for thread in self.threads.values_mut() {
             thread.off_cpu.close(&mut thread.account, start_ns);
             thread.off_cpu.restart_wait();
         }
+    }
+
+    /// For a process that was there before the trace, just before that begins.
+    pub fn restart_counters(&mut self) {
+        self.usage.restart(self.record.pid);
+        self.residency.read(self.record.pid as i32);
     }
 
     /// An exec leaves one thread, with the process's id, and nothing of any runtime.
@@ -219,6 +231,7 @@ impl WatchedProcess {
 
     /// Ends the last interval of a process that goes on running.
     pub fn detach(&mut self, time_ns: u64, out: &mut RecordWriter) {
+        self.residency.read(self.record.pid as i32);
         self.end_interval_now(time_ns, out);
         (self.usage).end_live_threads(self.record.pid, |tid| self.threads.contains_key(&tid));
         if self.usage.is_whole() {
@@ -229,6 +242,9 @@ impl WatchedProcess {
     pub fn mark(&mut self, kind: mark::Kind, time_ns: u64, out: &mut RecordWriter) {
         if kind == mark::Kind::FinalizeEntry {
             self.read_counters(out);
+        }
+        if matches!(kind, mark::Kind::InitReturn | mark::Kind::FinalizeEntry) {
+            self.residency.read(self.record.pid as i32);
         }
         self.end_interval(time_ns, out);
         (self.threads.values_mut()).for_each(|thread| thread.off_cpu.restart_wait());
@@ -244,6 +260,7 @@ impl WatchedProcess {
     pub fn end_interval_now(&mut self, now_ns: u64, out: &mut RecordWriter) {
         self.read_counters(out);
         self.end_met_threads(out);
+        self.residency.read_if_due(self.record.pid as i32);
         for (&tid, thread) in &mut self.threads {
             thread.read_schedstat(self.record.pid, tid, now_ns);
         }
@@ -269,6 +286,9 @@ impl WatchedProcess {
         (self.recorded.iter_mut())
             .for_each(|it| it.end_interval(&mut interval, self.wants_every_call));
         interval.forks = self.regions.take_forks();
+        interval.residency = std::mem::take(&mut self.residency.unwritten);
+        self.scheduling.files.end_interval(&mut interval);
+        out.files.write_groups(&mut out.sink);
         interval.cpus = self.samples.take_cpus();
         // A hypervisor can delay an idle CPU too, so the control group has to confirm it.
         if !self.record.throttled

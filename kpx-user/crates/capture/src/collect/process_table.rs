@@ -7,6 +7,7 @@ use rustc_hash::FxHashMap;
 
 use super::brief_tasks::{self, BriefTasks};
 use super::event::{self, decode, monotonic_ns};
+use super::file_demand::FileDemand;
 use super::memory::MemoryContext;
 use super::process::{PcontrolUse, WatchedProcess};
 use super::stack_walker::StackWalker;
@@ -15,7 +16,7 @@ use super::time_account::CostSource;
 use super::writer::RecordWriter;
 use crate::lease;
 use crate::probes::costs::ProbeCosts;
-use crate::probes::governor::{COPY_NS, Shedding};
+use crate::probes::governor::{COPY_NS, Shedding, UNWIND_NS};
 use crate::probes::loader::Probes;
 use crate::probes::watchpoint::WatchpointHit;
 
@@ -23,6 +24,9 @@ pub struct ProcessTable {
     /// By pid.
     processes: FxHashMap<u32, WatchedProcess>,
     last_id: u32,
+    pub file_demand: FileDemand,
+    /// Whether their tracepoint is in place.
+    pub counts_file_calls: bool,
     /// No process's time counts before this; 0 until the trace begins.
     pub start_ns: u64,
     /// Whether any process has loaded MPI, so that the others are mere launchers.
@@ -46,6 +50,8 @@ impl ProcessTable {
         Self {
             processes: FxHashMap::default(),
             last_id: 0,
+            file_demand: FileDemand::default(),
+            counts_file_calls: false,
             start_ns: 0,
             has_had_ranks: false,
             has_loads: false,
@@ -172,6 +178,7 @@ impl ProcessTable {
             process.inherit(parent);
             process.is_below_rank = parent.is_in_rank();
         }
+        process.scheduling.files.set_probed(self.counts_file_calls);
         process.expect_shedding(shedding);
         process.parts.follow(shedding);
         process.memory.data_objects.blocks.follow(shedding, 0);
@@ -295,8 +302,9 @@ impl ProcessTable {
         if let Some(context) = &mut self.memory {
             process.take_hardware_samples(header.time_ns, costs.sample_ns, context, out);
         }
+        self.file_demand.note_event(header, bytes);
+
         let function = ProbeId(header.subject);
-        let name = || event::text(&decode::<Named>(bytes).name);
         match header.kind {
             kind::ENTER if function.is_pcontrol() => {
                 let cost_ns =
@@ -333,6 +341,12 @@ impl ProcessTable {
                 let cost_ns = u64::from(header.detail) * costs.tracepoint_ns;
                 return Some((ProbeId::NETWORK, process.owe_probe(header, cost_ns)?));
             }
+            kind::FILE_CALL | kind::FILE_NAME | kind::OTHER_CALLS => {
+                let cost_ns =
+                    process.take_file_event(header, bytes, costs, &mut self.file_demand, out);
+                return process.charge_for_files(cost_ns);
+            }
+            kind::SCRIPT_STACK => process.code.take_script_stack(&decode(bytes), out),
             kind::STRAY => {
                 process.owe_probe(header, u64::from(header.detail) * u64::from(costs.entry_ns));
             }
@@ -346,13 +360,28 @@ impl ProcessTable {
                     let (stack, code) = (event::sampled_stack(bytes), &mut process.code);
                     (process.scheduling).take_wait_stack(&decode(bytes), stack, code, walker, out);
                 }
-                return Some((ProbeId::SCHEDULER, COPY_NS));
+                return match header.subject {
+                    0 => Some((ProbeId::SCHEDULER, COPY_NS)),
+                    _ => process.charge_for_files(COPY_NS + UNWIND_NS),
+                };
             }
             kind::SWITCH_IN | kind::WAKEUP | kind::PREEMPTED | kind::DISPLACED | kind::BLOCKED => {
                 let cost_ns = process.take_switch(header, bytes, costs.tracepoint_ns, out)?;
                 return Some((ProbeId::SCHEDULER, cost_ns));
             }
             kind::BEHIND_TRACER => drop(process.take_switch(header, bytes, 0, out)),
+            _ => self.take_life_event(header, bytes, out),
+        }
+        None
+    }
+
+    /// For what begins, ends or changes a thread or its code.
+    fn take_life_event(&mut self, header: &Header, bytes: &[u8], out: &mut RecordWriter) {
+        let (costs, Some(process)) = (&self.costs, self.processes.get_mut(&header.pid)) else {
+            return;
+        };
+        let name = || event::text(&decode::<Named>(bytes).name);
+        match header.kind {
             kind::THREAD_START => {
                 process.start_thread(header, name(), out);
                 let cost_ns = costs.life_ns(header.tid == header.pid);
@@ -376,7 +405,6 @@ impl ProcessTable {
             }
             _ => {}
         }
-        None
     }
 
     /// For when `MPI_Pcontrol` has lost its probe for good.

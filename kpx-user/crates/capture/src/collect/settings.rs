@@ -11,6 +11,7 @@ pub struct TraceSettings {
     pub memory: bool,
     /// Whether `MPI_Pcontrol` pauses the recording.
     pub pcontrol: bool,
+    pub no_paths: bool,
     pub never_return_probes: bool,
     pub never_recorder: bool,
     /// The size at which the recording stops taking single calls.

@@ -1,6 +1,7 @@
 //! Unwinds one stack at a time, into a buffer that all processes share.
 
 use kpx_binary::address_space::AddressSpace;
+use kpx_binary::callee::callee_name;
 use kpx_binary::unwind::{StackSnapshot, Unwinder};
 use kpx_common::events::Sample;
 
@@ -28,6 +29,22 @@ impl StackWalker {
                 .then_some((sample.return_slot, sample.return_address)),
         };
         self.unwind(space, &snapshot);
+    }
+
+    /// A function that ends by releasing a lock or closing a file jumps to the C library, and leaves no frame.
+    /// The call in its caller still names it.
+    pub fn restore_tail_caller(&mut self, space: &AddressSpace) -> Option<()> {
+        let is_own = |&frame: &u64| space.locate(frame).is_some_and(|it| !it.object.is_system());
+        let caller = self.frames.iter().position(is_own).filter(|&it| it > 0)?;
+        let loaded = space.locate(self.frames[caller])?;
+        let (image, return_address) = (
+            &loaded.object.image,
+            self.frames[caller].wrapping_sub(loaded.bias) + 1,
+        );
+        let callee = image.symbol(callee_name(image, return_address)?)?;
+        self.frames
+            .insert(caller, callee.address.wrapping_add(loaded.bias));
+        Some(())
     }
 
     /// Reads the stack through /proc. Returns whether the thread stayed blocked meanwhile.

@@ -77,7 +77,7 @@ impl Rank {
             ..Default::default()
         };
         let mut process = WatchedProcess::new(record, 0);
-        let mut out = RecordWriter::new().unwrap();
+        let mut out = RecordWriter::new(true).unwrap();
         process.adopt_threads(0, &mut out);
         LibraryScanner::default().scan(&mut process);
         process.target.settings.gates.fill(1);

@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::mem::take;
 
 use kpx_common::events::SystemCall;
-use kpx_records::{BlindTotals, Block, Cause, Samples, ThreadInterval};
+use kpx_records::{
+    BlindTotals, Block, Cause, FileAccess, FileCall, FileUse, Samples, ThreadInterval,
+};
 use nix::sched::{CpuSet, sched_getaffinity};
 use nix::unistd::Pid;
 use rustc_hash::FxHashMap;
@@ -16,6 +18,9 @@ use super::regions::Team;
 use super::schedstat::SchedstatTracker;
 use super::time_account::{CpuState, ThreadTimeAccount, WaitKind};
 use super::timeline::TimelineBuilder;
+
+/// Past this many rows in an interval, further files go unnamed.
+const MOST_FILE_ROWS: usize = 4096;
 
 pub type Threads = FxHashMap<u32, WatchedThread>;
 
@@ -37,6 +42,10 @@ pub struct WatchedThread {
     skipped_samples: u32,
     blind_samples: u32,
     blind_totals: Option<BlindTotals>,
+    /// By use and stack: the calls, their bytes and the samples.
+    files: FxHashMap<(FileAccess, u32), [u64; 3]>,
+    /// By leaf frame.
+    paging: BTreeMap<u32, u32>,
     file_samples: u32,
     socket_samples: u32,
     allowed: CpuSet,
@@ -66,6 +75,8 @@ impl WatchedThread {
             skipped_samples: 0,
             blind_samples: 0,
             blind_totals: None,
+            files: FxHashMap::default(),
+            paging: BTreeMap::new(),
             file_samples: 0,
             socket_samples: 0,
             allowed: CpuSet::new(),
@@ -101,6 +112,33 @@ impl WatchedThread {
         }
     }
 
+    /// Takes calls, their bytes and samples.
+    pub fn add_file_use(&mut self, mut access: FileAccess, frame: u32, amounts: [u64; 3]) {
+        if self.files.len() >= MOST_FILE_ROWS && !self.files.contains_key(&(access, frame)) {
+            access.file = 0;
+        }
+        let totals = self.files.entry((access, frame)).or_default();
+        (totals.iter_mut().zip(amounts)).for_each(|(total, more)| *total += more);
+    }
+
+    /// For a sample that has been added, and was in the kernel.
+    pub fn add_kernel_sample(
+        &mut self,
+        frame: u32,
+        access: Option<FileAccess>,
+        is_paging: bool,
+        weight: u32,
+    ) {
+        match access {
+            Some(access) if access.call() != FileCall::Fault || !access.not_stored => {
+                self.file_samples += weight * u32::from(access.call() == FileCall::Fault);
+                self.add_file_use(access, frame, [0, 0, weight.into()]);
+            }
+            _ if is_paging => *self.paging.entry(frame).or_default() += weight,
+            _ => {}
+        }
+    }
+
     pub fn begin_wait(&mut self, time_ns: u64, block: Block, wait: WaitKind) {
         self.account.change(time_ns, CpuState::Blocked(wait));
         self.off_cpu.begin_wait(block, &mut self.account);
@@ -132,6 +170,18 @@ impl WatchedThread {
             region: team.region,
             leads: team.leads,
         };
+        let file_use = |((access, frame), [calls, bytes, samples]): (_, [u64; 3])| FileUse {
+            access: Some(access),
+            frame,
+            calls,
+            bytes,
+            samples: samples as u32,
+        };
+        let paging = |(frame, outside)| Samples {
+            frame,
+            outside,
+            ..Samples::default()
+        };
         let times = self.off_cpu.close(&mut self.account, time_ns);
         if let Some((period_ns, cpu_share)) = &mut self.unsampled {
             *cpu_share = self
@@ -145,6 +195,8 @@ impl WatchedThread {
             started_late_ns: self.started_ns.saturating_sub(from_ns),
             blind_totals: self.blind_totals.take(),
             samples: take(&mut self.samples).into_iter().map(samples).collect(),
+            files: take(&mut self.files).into_iter().map(file_use).collect(),
+            paging: take(&mut self.paging).into_iter().map(paging).collect(),
             skipped_samples: take(&mut self.skipped_samples),
             blind_samples: take(&mut self.blind_samples),
             file_samples: take(&mut self.file_samples),

@@ -15,13 +15,36 @@ pub struct UsageTracker {
     at_first: FxHashMap<u32, UsageCounts>,
     total: UsageCounts,
     has_missed_thread: bool,
+    pub peak_bytes: Option<u64>,
 }
 
 fn counters(task: &Task, stat: &Stat) -> UsageCounts {
-    let io = task.io().map_or([0; 4], |io| {
-        [io.rchar, io.wchar, io.read_bytes, io.write_bytes]
+    let io = task.io().map_or([0; 6], |io| {
+        [
+            io.rchar,
+            io.wchar,
+            io.read_bytes,
+            io.write_bytes,
+            io.syscr,
+            io.syscw,
+        ]
     });
-    [stat.minflt, stat.majflt, io[0], io[1], io[2], io[3]]
+    [
+        stat.minflt,
+        stat.majflt,
+        io[0],
+        io[1],
+        io[2],
+        io[3],
+        io[4],
+        io[5],
+    ]
+}
+
+fn tasks(pid: u32) -> impl Iterator<Item = (Task, Stat)> {
+    let tasks = Process::new(pid as i32).and_then(|process| process.tasks());
+    let tasks = tasks.into_iter().flatten().flatten();
+    tasks.filter_map(|task| task.stat().ok().map(|stat| (task, stat)))
 }
 
 impl UsageTracker {
@@ -29,6 +52,15 @@ impl UsageTracker {
         self.at_first
             .entry(task.tid as u32)
             .or_insert_with(|| counters(task, stat));
+    }
+
+    /// Leaves out what the threads have done while the probes were being placed.
+    pub fn restart(&mut self, pid: u32) {
+        for (task, stat) in tasks(pid) {
+            self.at_first
+                .entry(task.tid as u32)
+                .and_modify(|it| *it = counters(&task, &stat));
+        }
     }
 
     pub fn is_whole(&self) -> bool {
@@ -55,11 +87,8 @@ impl UsageTracker {
 
     /// For the detach.
     pub fn end_live_threads(&mut self, pid: u32, is_live: impl Fn(u32) -> bool) {
-        let tasks = Process::new(pid as i32).and_then(|process| process.tasks());
-        for task in tasks.into_iter().flatten().flatten() {
-            if let (true, Ok(stat)) = (is_live(task.tid as u32), task.stat()) {
-                self.end_thread(task.tid as u32, Some(counters(&task, &stat)));
-            }
+        for (task, stat) in tasks(pid).filter(|it| is_live(it.0.tid as u32)) {
+            self.end_thread(task.tid as u32, Some(counters(&task, &stat)));
         }
     }
 
@@ -75,6 +104,9 @@ impl UsageTracker {
             bytes_written: io[1],
             storage_bytes_read: io[2],
             storage_bytes_written: io[3],
+            reads: io[4],
+            writes: io[5],
+            peak_bytes: self.peak_bytes,
         }
     }
 }

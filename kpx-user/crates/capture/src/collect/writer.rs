@@ -4,24 +4,26 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use kpx_binary::objects::Object;
-use kpx_binary::source::SourceFrame;
 use kpx_records::{Content, Frame, Progress, RecordSink, Warning};
 use rustc_hash::FxHashSet;
 
+use super::file_table::FileTable;
 use super::locations::{LocationTable, SymbolDetail};
 use super::sink::DeferredSink;
 
 pub struct RecordWriter {
     pub sink: DeferredSink,
     pub locations: LocationTable,
+    pub files: FileTable,
     warned: FxHashSet<String>,
 }
 
 impl RecordWriter {
-    pub fn new() -> Result<Self> {
+    pub fn new(records_paths: bool) -> Result<Self> {
         Ok(Self {
             sink: DeferredSink::Waiting(Vec::new()),
             locations: LocationTable::new()?,
+            files: FileTable::new(records_paths),
             warned: FxHashSet::default(),
         })
     }
@@ -39,10 +41,6 @@ impl RecordWriter {
 
     pub fn location(&mut self, code: Option<(&Arc<Object>, u64)>, detail: SymbolDetail) -> u32 {
         self.locations.location(code, detail, &mut self.sink)
-    }
-
-    pub fn script_location(&mut self, frame: SourceFrame) -> u32 {
-        self.locations.script_location(frame, &mut self.sink)
     }
 
     pub fn frame(&mut self, frame: Frame) -> u32 {

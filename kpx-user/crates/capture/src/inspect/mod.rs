@@ -2,7 +2,9 @@
 
 mod arguments;
 mod call_site;
+mod descriptors;
 mod function_graph;
+mod obstacles;
 mod process;
 mod progress_check;
 mod saved_arguments;
@@ -17,18 +19,20 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use kpx_binary::symbols::Symbolizer;
 use kpx_binary::unwind::Unwinder;
-use kpx_records::observation::{Observation, State};
+use kpx_records::observation::{Observation, State, ThreadObservation};
 
 use self::arguments::PendingCall;
+use self::descriptors::Holders;
 use self::process::{ObjectRoles, RankProcess};
 use self::progress_check::ProgressCheck;
-use self::stacks::InspectedThread;
+use self::stacks::{InspectedThread, ThreadStack};
 use crate::job::discovery::ProcessTree;
+use crate::job::identity::RankIdentity;
 
 const LOOKS: u32 = 9;
 const ATTEMPTS: usize = 4;
 
-/// The MPI ranks among some processes.
+/// The MPI ranks among some processes or, if there is none, all of them.
 pub struct RankInspector(BTreeMap<u32, RankProcess>);
 
 impl RankInspector {
@@ -40,7 +44,12 @@ impl RankInspector {
         let processes = pids
             .iter()
             .filter_map(|&pid| RankProcess::read(pid as i32, &mut roles).ok());
-        for process in processes.filter(|process| process.mpi.is_some()) {
+        let (with_mpi, others): (Vec<_>, Vec<_>) =
+            processes.partition(|process| process.mpi.is_some());
+        if with_mpi.is_empty() {
+            return Self::without_mpi(others);
+        }
+        for process in with_mpi {
             let (pid, rank) = (process.pid as u32, process.world_rank());
             let Some(first) = ranks.get(&rank).map(|first| first.pid as u32) else {
                 ranks.insert(rank, process);
@@ -52,11 +61,31 @@ impl RankInspector {
                 "processes {first} and {pid} are both rank {rank}; name the launcher of one job"
             );
         }
-        ensure!(
-            !ranks.is_empty(),
-            "found no process that has loaded MPI; name the pid of a launcher or of a rank"
-        );
         Ok(Self(ranks))
+    }
+
+    /// Each keeps the number that its launcher has given it, and the others follow.
+    fn without_mpi(processes: Vec<RankProcess>) -> Result<Self> {
+        ensure!(
+            !processes.is_empty(),
+            "the process has ended, or cannot be read; try sudo"
+        );
+        let (mut ranks, mut others) = (BTreeMap::new(), Vec::new());
+        for process in processes {
+            match RankIdentity::of(process.pid as u32).world_rank {
+                Some(rank) if !ranks.contains_key(&rank) => drop(ranks.insert(rank, process)),
+                _ => others.push(process),
+            }
+        }
+        let next = ranks
+            .last_key_value()
+            .map_or(0, |it| it.0.saturating_add(1));
+        ranks.extend((next..=u32::MAX).zip(others));
+        Ok(Self(ranks))
+    }
+
+    pub fn has_mpi(&self) -> bool {
+        self.0.values().any(|it| it.mpi.is_some())
     }
 }
 
@@ -78,6 +107,7 @@ pub fn observe(
         }
     }
     let mut checks: Vec<ProgressCheck> = threads.iter().map(|_| ProgressCheck::default()).collect();
+    let switches = Vec::from_iter(threads.iter().map(|it| obstacles::switches(&task_of(it)?)));
     let mut unwinder = Unwinder::default();
     let mut first_look = None;
     for look in 0..LOOKS {
@@ -92,27 +122,62 @@ pub fn observe(
         first_look.get_or_insert_with(Instant::now);
     }
 
-    let mut symbolizer = Symbolizer::default();
+    let (mut symbolizer, holders) = (Symbolizer::default(), Holders::default());
     let conclude = |(&rank, process): (&u32, &RankProcess)| {
         let pid = process.pid;
         let unseen = Observation {
             rank,
-            host: None,
             pid,
-            state: State::Unknown,
-            call: None,
-            site: None,
-            other_threads: false,
-            wait: None,
+            ..Observation::default()
         };
-        let own = threads
-            .iter()
-            .zip(&checks)
-            .filter(|(thread, _)| thread.pid == pid);
-        let own: Vec<_> = own.map(|(thread, check)| (thread.tid, check)).collect();
-        describe(process, &own, &unseen, &mut symbolizer).unwrap_or(unseen)
+        let places = || (0..threads.len()).filter(|&it| threads[it].pid == pid);
+        let own = Vec::from_iter(places().map(|it| (threads[it].tid, &checks[it])));
+        let look_at = |place: usize, stack: &ThreadStack, symbolizer: &mut Symbolizer| {
+            let (task, tid) = (task_of(&threads[place])?, threads[place].tid);
+            let has_woken = obstacles::switches(&task) != switches[place];
+            Some(ThreadObservation {
+                tid,
+                name: task.stat().ok()?.comm,
+                stack: process.sites(tid, stack, symbolizer),
+                blocked_on: obstacles::obstacle(process, (&task, stack, has_woken), &holders),
+            })
+        };
+        let Some((tid, mut seen)) = describe(process, &own, &unseen, &mut symbolizer) else {
+            return unseen;
+        };
+        let shown = places().filter(|&it| process.mpi.is_none() || threads[it].tid == tid);
+        let shown = shown.filter_map(|it| {
+            look_at(
+                it,
+                checks[it].conclude().1.or(checks[it].outside())?,
+                &mut symbolizer,
+            )
+        });
+        let mut shown = Vec::from_iter(shown);
+        shown.sort_by_key(|it| it.tid != tid);
+        if let Some(first) = shown.first() {
+            seen.stack.clone_from(&first.stack);
+            seen.blocked_on = first.blocked_on.clone().filter(|_| seen.call.is_none());
+        }
+        if process.mpi.is_none() {
+            seen.site = seen
+                .stack
+                .iter()
+                .find(|it| !it.is_system())
+                .cloned()
+                .or(seen.site);
+            seen.threads = shown;
+        }
+        seen
     };
     Ok(ranks.iter().map(conclude).collect())
+}
+
+fn task_of(thread: &InspectedThread) -> Option<procfs::process::Task> {
+    procfs::process::Process::new(thread.pid)
+        .ok()?
+        .task_from_tid(thread.tid)
+        .ok()
 }
 
 fn thread_ids(pid: i32) -> Vec<i32> {
@@ -125,13 +190,13 @@ fn thread_ids(pid: i32) -> Vec<i32> {
         .collect()
 }
 
-/// A rank is where its first thread inside MPI is, or else where its main thread is.
+/// A rank is where its first thread inside MPI is, or else where its main thread is. Returns that thread too.
 fn describe(
     process: &RankProcess,
     threads: &[(i32, &ProgressCheck)],
     unseen: &Observation,
     symbolizer: &mut Symbolizer,
-) -> Option<Observation> {
+) -> Option<(i32, Observation)> {
     let &(tid, check) = threads
         .iter()
         .min_by_key(|(tid, check)| (check.conclude().2.is_none(), *tid != process.pid))?;
@@ -160,12 +225,13 @@ fn describe(
     let has_others = threads
         .iter()
         .any(|(other, check)| *other != tid && check.may_call_mpi());
-    Some(Observation {
+    let seen = Observation {
         state,
         call: mpi_frame.map(|mpi_frame| mpi_frame.call.name.clone()),
         site: process.site(tid, &[tail_jump.as_slice(), callers].concat(), symbolizer),
         other_threads: is_held && has_others && process.allows_threads(),
         wait,
         ..unseen.clone()
-    })
+    };
+    Some((tid, seen))
 }

@@ -17,7 +17,9 @@ use super::stacks::ThreadStack;
 use crate::job::identity::RankIdentity;
 use crate::runtimes::library::{Library, Role, role};
 use crate::runtimes::loaded_library::LoadedLibrary;
-use crate::runtimes::python;
+use crate::runtimes::python::{self, MixedFrame, Python, ScriptFrames};
+
+const MOST_FRAMES: usize = 128;
 
 /// What is learnt of each file once, however many ranks map it.
 #[derive(Default)]
@@ -55,6 +57,7 @@ pub struct RankProcess {
     pub pid: i32,
     pub space: AddressSpace,
     pub mpi: Option<LoadedLibrary>,
+    pub python: Option<Python>,
     /// The executable, and the libraries from which it calls MPI.
     program: FxHashSet<ObjectId>,
 }
@@ -92,6 +95,7 @@ impl RankProcess {
         Ok(Self {
             pid,
             mpi: LoadedLibrary::choose(cores.into_iter(), &space),
+            python: python::find(pid, &space),
             space,
             program,
         })
@@ -232,27 +236,62 @@ impl RankProcess {
             })
     }
 
+    fn script(&self, tid: i32) -> Option<ScriptFrames<SourceFrame>> {
+        let python = self.python.as_ref()?;
+        python.frames(&python.stack_of(tid)?, |it| {
+            python.source(self.pid, it.position)
+        })
+    }
+
     fn python_line(&self, tid: i32) -> Option<SourceFrame> {
-        const LARGEST_PTHREAD: u64 = 2048;
-        let python = python::find(self.pid, &self.space)?;
-        // A thread's `pthread_t` cannot be asked for, but glibc keeps its robust list inside it.
-        let (mut list, mut length) = (0u64, 0usize);
-        // SAFETY: the kernel writes one word through each of the two pointers.
-        unsafe {
-            libc::syscall(
-                libc::SYS_get_robust_list,
-                tid,
-                &raw mut list,
-                &raw mut length,
-            )
+        self.script(tid)?.innermost().cloned()
+    }
+
+    /// All of a thread's places, the innermost first.
+    pub fn sites(&self, tid: i32, stack: &ThreadStack, symbolizer: &mut Symbolizer) -> Vec<Site> {
+        let mixed = match self.python.as_ref().zip(self.script(tid)) {
+            Some((python, script)) => python.mix(&stack.frames, stack.complete, script),
+            None => stack
+                .frames
+                .iter()
+                .copied()
+                .map(MixedFrame::Native)
+                .collect(),
         };
-        let mut candidates =
-            (list.checked_sub(LARGEST_PTHREAD)?.next_multiple_of(64)..=list).step_by(64);
-        let position = candidates.find_map(|pthread| {
-            python
-                .interpreter()
-                .position(pthread, &|address| self.word(address))
-        })?;
-        python.source(self.pid, position)
+        let site = |SourceFrame {
+                        function,
+                        file,
+                        line,
+                    }| Site {
+            function,
+            file,
+            line,
+            ..Site::default()
+        };
+        let mut sites = Vec::new();
+        for frame in mixed.into_iter().take(MOST_FRAMES) {
+            match frame {
+                MixedFrame::Script(frame) => sites.push(site(frame)),
+                MixedFrame::Native(address) => {
+                    let Some(LoadedObject { object, bias, .. }) = self.space.locate(address) else {
+                        continue;
+                    };
+                    let offset = address.wrapping_sub(*bias);
+                    let found = match object.is_system() {
+                        true => symbolizer.name(object, offset),
+                        false => symbolizer.describe(object, offset),
+                    };
+                    let unnamed =
+                        address_name(object.name(), found.function_start.unwrap_or(offset));
+                    sites.extend(found.frames.into_iter().map(|it| Site {
+                        function: it.function.clone().or_else(|| Some(unnamed.clone())),
+                        object: Some(object.name().to_owned()),
+                        offset: Some(offset),
+                        ..site(it)
+                    }));
+                }
+            }
+        }
+        sites
     }
 }

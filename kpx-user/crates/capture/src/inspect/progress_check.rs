@@ -66,6 +66,11 @@ impl ProgressCheck {
         self.inside.push((stack, mpi_frame));
     }
 
+    /// The latest stack outside MPI, even if it is cut short.
+    pub fn outside(&self) -> Option<&ThreadStack> {
+        self.outside.as_ref()
+    }
+
     pub fn may_call_mpi(&self) -> bool {
         self.is_active || !self.inside.is_empty()
     }

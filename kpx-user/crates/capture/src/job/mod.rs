@@ -3,6 +3,7 @@
 pub mod caller;
 pub mod cgroup;
 pub mod discovery;
+pub(crate) mod file_calls;
 mod holder;
 pub mod identity;
 pub mod launch;

@@ -30,5 +30,6 @@ pub fn describe(task: &Task, state: Option<Syscall>) -> Option<SystemCall> {
         mode,
         inode,
         arguments,
+        file: 0,
     })
 }

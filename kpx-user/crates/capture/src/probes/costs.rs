@@ -58,6 +58,8 @@ const THREAD_RUNS: u64 = 4;
 const BRIEF_PROCESS_RUNS: u64 = 5;
 const PROCESS_RUNS: u64 = 20;
 const EXEC_RUNS: u64 = 5;
+const FILE_NAME_RUNS: u64 = 3;
+const OTHER_CALLS_PER_RUN: u64 = 4;
 
 impl ProbeCosts {
     /// From the start of an announced thread or process to its end.
@@ -68,6 +70,19 @@ impl ProbeCosts {
             } else {
                 THREAD_RUNS
             }
+    }
+
+    /// The collector's work is not in these.
+    pub fn file_call_ns(&self) -> u64 {
+        self.tracepoint_ns
+    }
+
+    pub fn other_system_calls_ns(&self, calls: u32) -> u64 {
+        self.tracepoint_ns * u64::from(calls) / OTHER_CALLS_PER_RUN
+    }
+
+    pub fn file_name_ns(&self) -> u64 {
+        self.tracepoint_ns * FILE_NAME_RUNS
     }
 
     pub fn exec_ns(&self) -> u64 {

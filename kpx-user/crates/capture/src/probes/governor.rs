@@ -91,6 +91,7 @@ pub fn name(function: ProbeId) -> String {
     let family = match function {
         ProbeId::SCHEDULER => "the scheduler's tracepoints",
         ProbeId::NETWORK => "the sockets' tracepoints",
+        ProbeId::FILES => "the system calls' tracepoint",
         ProbeId::HEAP => "malloc and its kin",
         ProbeId::MAPPINGS => "mmap and mremap",
         _ if function.is_fork() => "the forks of parallel regions",

@@ -3,7 +3,7 @@
 use std::os::unix::fs::MetadataExt;
 
 use anyhow::{Context, Result, ensure};
-use kpx_common::settings::{KernelOffsets, TcpOffsets};
+use kpx_common::settings::{KernelOffsets, PathOffsets, TcpOffsets};
 
 use super::btf::Btf;
 
@@ -16,13 +16,15 @@ const THREAD_POINTER: &str = if cfg!(target_arch = "aarch64") {
     "thread.fsbase"
 };
 
-const USAGE_FIELDS: [&str; 6] = [
+const USAGE_FIELDS: [&str; 8] = [
     "min_flt",
     "maj_flt",
     "ioac.rchar",
     "ioac.wchar",
     "ioac.read_bytes",
     "ioac.write_bytes",
+    "ioac.syscr",
+    "ioac.syscw",
 ];
 
 /// What `--without` can take away, to try the paths for kernels that lack it.
@@ -98,6 +100,7 @@ fn offsets(types: &Btf) -> Result<KernelOffsets> {
         task_seccomp_mode: task("seccomp.mode").unwrap_or(0),
         task_signal: task("signal")?,
         signal_live: field("signal_struct", "live")?,
+        signal_peak_pages: field("signal_struct", "maxrss")?,
         task_mm: task("mm")?,
         mm_start_stack: field("mm_struct", "start_stack")?,
         mm_exec_vm: field("mm_struct", "exec_vm")?,
@@ -114,6 +117,21 @@ fn offsets(types: &Btf) -> Result<KernelOffsets> {
         file_inode: field("file", "f_inode")?,
         inode_mode: field("inode", "i_mode")?,
         inode_number: field("inode", "i_ino")?,
+        file_flags: field("file", "f_flags")?,
+        paths: PathOffsets {
+            file_path: field("file", "f_path")?,
+            task_fs: task("fs")?,
+            fs_working_folder: field("fs_struct", "pwd")?,
+            path_mount: field("path", "mnt")?,
+            path_entry: field("path", "dentry")?,
+            entry_parent: field("dentry", "d_parent")?,
+            entry_name: field("dentry", "d_name")? + field("qstr", "name")?,
+            entry_hash: field("dentry", "d_name")? + field("qstr", "hash_len")?,
+            mount_inner: field("mount", "mnt")?,
+            mount_root: field("mount", "mnt.mnt_root")?,
+            mount_parent: field("mount", "mnt_parent")?,
+            mount_point: field("mount", "mnt_mountpoint")?,
+        },
         tcp: TcpOffsets {
             family: common("skc_family")?,
             kind: field("sock", "sk_type")?,

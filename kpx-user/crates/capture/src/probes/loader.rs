@@ -16,6 +16,7 @@ use kpx_common::network::Connection;
 use kpx_common::pace::Pace;
 use kpx_common::settings::{HINTS, ProcessSettings, Rates, Settings};
 use kpx_records::calls::ProbeId;
+use kpx_records::parallel;
 use log::info;
 use nix::sys::resource::{RLIM_INFINITY, Resource, setrlimit};
 
@@ -25,6 +26,7 @@ use super::map_trial::check_on_demand_maps;
 use super::programs::{AttachType, Program, Programs, descriptor_of};
 use super::rings::Rings;
 use super::timers;
+use crate::job::file_calls;
 use crate::lease;
 
 #[cfg(target_arch = "x86_64")]
@@ -35,7 +37,7 @@ static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../../bpf/aarch64.o");
 static BASIC_OBJECT: &[u8] = aya::include_bytes_aligned!("../../../../bpf/x86_64-basic.o");
 
 /// Programs and their tracepoints, with the family under which they can be shed.
-const TRACEPOINTS: [(&str, &str, Option<ProbeId>); 10] = [
+const TRACEPOINTS: [(&str, &str, Option<ProbeId>); 11] = [
     ("on_fork", "sched_process_fork", None),
     ("on_exec", "sched_process_exec", None),
     ("on_exit", "sched_process_exit", None),
@@ -43,6 +45,7 @@ const TRACEPOINTS: [(&str, &str, Option<ProbeId>); 10] = [
     ("on_socket_state", "inet_sock_set_state", None),
     ("on_switch", "sched_switch", Some(ProbeId::SCHEDULER)),
     ("on_waking", "sched_waking", Some(ProbeId::SCHEDULER)),
+    ("on_system_call", "sys_exit", Some(ProbeId::FILES)),
     ("on_send", "sock_send_length", Some(ProbeId::NETWORK)),
     ("on_receive", "sock_recv_length", Some(ProbeId::NETWORK)),
     (
@@ -78,6 +81,8 @@ pub struct Probes {
     timers: Vec<PerfEventLinkId>,
     /// With their families and links.
     tracepoints: Vec<(Option<ProbeId>, Program, Option<OwnedFd>)>,
+    /// Their tracepoint slows every process on the host.
+    pub wants_file_calls: bool,
     /// Why the basic object stands in, if it does.
     pub(crate) refusal: Option<anyhow::Error>,
     hints: Array<MapData, u8>,
@@ -86,13 +91,19 @@ pub struct Probes {
 }
 
 impl Probes {
-    pub fn load(budget: Option<f64>, without: &[Feature]) -> Result<(Self, Rings)> {
+    pub fn load(
+        budget: Option<f64>,
+        names_files: bool,
+        without: &[Feature],
+    ) -> Result<(Self, Rings)> {
         let (kernel, mut ids) = kernel::read_btf(&TRACEPOINTS.map(|it| it.1), without)?;
         let settings = Settings {
             kernel,
             pid_namespace: kernel::pid_namespace()?,
             tracer_pid: std::process::id(),
             wake_every: governor::wake_every(budget),
+            names_files: names_files.into(),
+            file_calls: file_calls::subjects(),
         };
         let is_socket = |index: usize| TRACEPOINTS[index].2 == Some(ProbeId::NETWORK);
         let sockets = || (0..TRACEPOINTS.len()).filter(|&index| is_socket(index));
@@ -156,14 +167,40 @@ impl Probes {
         } else {
             AttachType::Classic
         };
-        let single = programs.load("on_call", uprobe)?;
-        let library_load = programs.load("on_library_load", uprobe)?;
-        let error_handler = has_multi
-            .then(|| programs.load("on_error_handler", AttachType::SleepableMulti))
-            .transpose()?;
-        let session = (has_multi && !without.contains(&Feature::Sessions))
-            .then(|| programs.load("on_session", AttachType::Session).ok())
-            .flatten();
+        let of_calls = || {
+            let single = programs.load("on_call", uprobe)?;
+            let library_load = programs.load("on_library_load", uprobe)?;
+            let error_handler =
+                has_multi.then(|| programs.load("on_error_handler", AttachType::SleepableMulti));
+            let session = (has_multi && !without.contains(&Feature::Sessions))
+                .then(|| programs.load("on_session", AttachType::Session).ok());
+            anyhow::Ok((
+                single,
+                library_load,
+                error_handler.transpose()?,
+                session.flatten(),
+            ))
+        };
+        let of_tracepoints = || {
+            let mut tracepoints = Vec::new();
+            for (&(name, tracepoint, family), id) in TRACEPOINTS.iter().zip(tracepoint_ids) {
+                if id.is_some() || ![Some(ProbeId::NETWORK), Some(ProbeId::FILES)].contains(&family)
+                {
+                    let id = id.with_context(|| format!("it has no tracepoint {tracepoint}"))?;
+                    tracepoints.push((
+                        family,
+                        programs.load(name, AttachType::Tracepoint(id))?,
+                        None,
+                    ));
+                }
+            }
+            timer_program(&mut ebpf)?.load()?;
+            anyhow::Ok(tracepoints)
+        };
+        // The verifier takes most of the time to attach.
+        let (calls, tracepoints) = parallel::join(of_calls, of_tracepoints);
+        let ((single, library_load, error_handler, session), tracepoints) = (calls?, tracepoints?);
+
         let rings = Rings::new(descriptor_of(&ebpf, "RINGS")?.context("no RINGS")?)?;
         let mut captures: Array<_, AyaPod<Capture>> = ebpf
             .map_mut("CAPTURES")
@@ -172,19 +209,7 @@ impl Probes {
         for function in ProbeId::of_mpi() {
             captures.set(function.0.into(), AyaPod(function.capture()), 0)?;
         }
-        let mut tracepoints = Vec::new();
-        for (&(name, tracepoint, family), id) in TRACEPOINTS.iter().zip(tracepoint_ids) {
-            if id.is_some() || family != Some(ProbeId::NETWORK) {
-                let id = id.with_context(|| format!("it has no tracepoint {tracepoint}"))?;
-                tracepoints.push((
-                    family,
-                    programs.load(name, AttachType::Tracepoint(id))?,
-                    None,
-                ));
-            }
-        }
         let hints = take_map(&mut ebpf, "WATCH_HINTS")?;
-        timer_program(&mut ebpf)?.load()?;
         let processes = take_map(&mut ebpf, "PROCESSES")?;
         let unannounced = take_map(&mut ebpf, "UNANNOUNCED_PROCESSES")?;
         let brief_sums = take_map(&mut ebpf, "BRIEF_SUMS")?;
@@ -204,6 +229,7 @@ impl Probes {
             connections,
             timers: Vec::new(),
             tracepoints,
+            wants_file_calls: false,
             refusal: None,
             hints,
             version,
@@ -223,10 +249,16 @@ impl Probes {
             .any(|(family, ..)| *family == Some(ProbeId::NETWORK))
     }
 
+    pub fn count_file_calls(&self) -> bool {
+        (self.tracepoints.iter()).any(|it| it.0 == Some(ProbeId::FILES) && it.2.is_some())
+    }
+
     /// Attaches the tracepoints that are not shed, and detaches the others.
     pub fn place_tracepoints(&mut self, shedding: &Shedding) -> Result<()> {
         for (family, program, link) in &mut self.tracepoints {
-            if family.is_some_and(|family| shedding.is_shed(family)) {
+            let is_unwanted =
+                |it| shedding.is_shed(it) || it == ProbeId::FILES && !self.wants_file_calls;
+            if family.is_some_and(is_unwanted) {
                 link.take().into_iter().for_each(lease::close);
             } else if link.is_none() && lease::renew_for_change() {
                 *link = Some(program.link_tracepoint()?);

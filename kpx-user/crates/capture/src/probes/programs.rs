@@ -1,13 +1,13 @@
 //! Loads and links the programs, against the maps that aya has made. aya 0.14 lacks `uprobe_multi`
 //! and sessions, and for a typed tracepoint it would parse all the kernel's BTF.
 
-use std::cell::Cell;
 use std::collections::HashSet;
 use std::ffi::{CStr, CString};
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::os::unix::fs::FileExt;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use anyhow::{Context, Result, anyhow};
 use aya::maps::{Map, MapData};
@@ -55,7 +55,7 @@ pub struct Programs {
     btf: OwnedFd,
     /// In the object without cookies: the map through which stubs reach their programs.
     jumps: Option<OwnedFd>,
-    next_slot: Cell<u32>,
+    next_slot: AtomicU32,
 }
 
 impl Programs {
@@ -93,7 +93,7 @@ impl Programs {
             object,
             btf,
             jumps: descriptor_of(ebpf, "PROGRAMS")?,
-            next_slot: Cell::new(0),
+            next_slot: AtomicU32::new(0),
         })
     }
 
@@ -139,7 +139,7 @@ impl Programs {
     }
 
     fn stub_for(&self, program: &OwnedFd, jumps: &OwnedFd) -> Result<Box<Stub>> {
-        let slot = self.next_slot.replace(self.next_slot.get() + 1);
+        let slot = self.next_slot.fetch_add(1, Relaxed);
         set_descriptor(jumps.as_fd(), slot, program.as_fd())?;
         let (function, licence) = self.function("on_stub")?;
         let mut function = function.clone();

@@ -62,6 +62,7 @@ impl Runtimes {
 
 // A stack that is inside several runtimes belongs to the first of them.
 runtimes! {
+    python: python::PythonRuntime,
     mpi: mpi::Mpi,
     openmp: openmp::OpenMp,
 }

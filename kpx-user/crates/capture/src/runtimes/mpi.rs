@@ -16,7 +16,6 @@ use rustc_hash::FxHashMap;
 use super::library::{self, Library, Role};
 use super::loaded_library::LoadedLibrary;
 use super::object_cache::ObjectCache;
-use super::python::{self, Python};
 use super::runtime::{
     Runtime, RuntimeLeaf, RuntimeProbes, RuntimeWait, ScannedProcess, StackClass,
 };
@@ -64,7 +63,8 @@ pub struct Mpi {
     /// `None` unless the process is a rank.
     pub loaded: Option<LoadedLibrary>,
     /// The interpreter, if it calls MPI through mpi4py.
-    pub python: Option<Python>,
+    /// Only then is a call through a binding a script's.
+    pub has_python_binding: bool,
     roles: FxHashMap<ObjectId, Role>,
     addresses: FxHashMap<u64, AddressFacts>,
     /// Whether the library is a part of the executable.
@@ -265,14 +265,9 @@ impl Mpi {
             start: start.unwrap_or(0),
             length: end.unwrap_or(0) - start.unwrap_or(0),
         };
-        if self.python.is_none()
-            && bindings.any(|it| it.object.image.symbol(library::PYTHON_BINDING).is_some())
-        {
-            self.python = python::find(process.record.pid as i32, space);
-        }
-        if let Some(python) = &self.python {
-            settings.python = python.interpreter();
-        }
+        self.has_python_binding =
+            bindings.any(|it| it.object.image.symbol(library::PYTHON_BINDING).is_some());
+        settings.python.makes_calls = self.has_python_binding.into();
     }
 
     fn facts(&mut self, space: &AddressSpace, address: u64) -> &mut AddressFacts {

@@ -224,6 +224,7 @@ const NO_CALL: SystemCall = SystemCall {
     mode: 0,
     inode: 0,
     arguments: [0; 3],
+    file: 0,
 };
 
 fn header_from(kind: u16, ids: &[u8]) -> Header {

@@ -4,7 +4,7 @@ use std::hash::Hash;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::{Content, Frame, Interval, Location};
+use crate::{Content, FileAccess, Frame, Interval, Location};
 
 /// The ids of the merged records.
 #[derive(Default)]
@@ -13,6 +13,7 @@ pub struct MergedIds {
     /// By object and address or, outside objects, by host and id.
     locations: FxHashMap<(u32, u64), u32>,
     frames: FxHashMap<Frame, u32>,
+    files: FxHashMap<String, u32>,
     with_lines: FxHashSet<u32>,
     last_process: u32,
     last_counter: u32,
@@ -26,6 +27,7 @@ pub struct HostIds {
     objects: FxHashMap<u32, u32>,
     locations: FxHashMap<u32, u32>,
     frames: FxHashMap<u32, u32>,
+    files: FxHashMap<u32, u32>,
 }
 
 fn intern<Key: Hash + Eq>(ids: &mut FxHashMap<Key, u32>, key: Key) -> u32 {
@@ -63,6 +65,13 @@ impl HostIds {
                 let id = intern(&mut merged.objects, (it.path.clone(), it.build_id.clone()));
                 self.objects.insert(std::mem::replace(&mut it.id, id), id);
             }
+            Content::File(it) => {
+                let id = *self
+                    .files
+                    .entry(it.id)
+                    .or_insert_with(|| intern(&mut merged.files, it.path.clone()));
+                it.id = id;
+            }
             Content::Location(Location {
                 id: own,
                 object,
@@ -81,7 +90,9 @@ impl HostIds {
             Content::Source(it) => {
                 look_up(&self.locations, &mut it.location);
                 // One host's early name must not replace another's lines.
-                let has_lines = !it.loops.is_empty() || it.lines.iter().any(|it| it.line.is_some());
+                let has_lines = !it.loops.is_empty()
+                    || it.instruction != 0
+                    || it.lines.iter().any(|it| it.line.is_some());
                 return if has_lines {
                     merged.with_lines.insert(it.location)
                 } else {
@@ -153,14 +164,20 @@ impl HostIds {
             .forks
             .iter_mut()
             .for_each(|it| location(&mut it.region));
+        let file = |it: &mut FileAccess| look_up(&self.files, &mut it.file);
         for thread in &mut interval.threads {
-            for samples in &mut thread.samples {
+            for used in &mut thread.files {
+                frame(&mut used.frame);
+                used.access.iter_mut().for_each(file);
+            }
+            for samples in thread.samples.iter_mut().chain(&mut thread.paging) {
                 frame(&mut samples.frame);
                 location(&mut samples.region);
             }
             for block in &mut thread.blocks {
                 frame(&mut block.frame);
                 location(&mut block.region);
+                block.access.iter_mut().for_each(file);
             }
             thread
                 .releases

@@ -46,6 +46,7 @@ pub fn translate_times(record: &mut Content, clock: &impl Fn(u64) -> u64) {
         Content::Process(_)
         | Content::Thread(_)
         | Content::Object(_)
+        | Content::File(_)
         | Content::Location(_)
         | Content::Source(_)
         | Content::Frame(_)

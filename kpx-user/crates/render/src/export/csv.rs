@@ -72,6 +72,7 @@ pub fn tables(report: &Report) -> Vec<CsvTable<'_>> {
         table(("wait_states", ReportPart::WaitStates), &["kind rank caused_by time_s"], waits.wait_states.iter().flatten()),
         table(("efficiency_over_time", ReportPart::Efficiency), &["from_s to_s parallel load_balance communication"], &waits.efficiency_over_time),
         table(("regions", ReportPart::OpenMp), &[SITE, "executions executions_exact time_s work_s imbalance_s barrier_s critical_s fork_join_s"], regions),
+        table(("files", ReportPart::Files), &["path files ranks", SITE, "through time_s reads writes bytes_read bytes_written opens syncs exact estimate/reads estimate/writes estimate/bytes_read estimate/bytes_written"], report.files.iter().flatten()),
         table(("locks", ReportPart::Locks), &["kind name address ranks waits wait_s threads"], &report.locks),
         table(("connections", ReportPart::Network), &["rank peer local remote bytes_sent bytes_received retransmissions rtt_s blocked_s"], report.network.connections.as_deref().unwrap_or_default()),
     ]

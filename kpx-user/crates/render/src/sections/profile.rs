@@ -139,7 +139,7 @@ fn callers_of<'a>(function: &str, tree: &'a [CallNode]) -> HashSet<&'a str> {
     callers
 }
 
-fn span(found: &Loop) -> RichText {
+pub fn span(found: &Loop) -> RichText {
     let start = RichText::place(found.file.as_deref(), found.from_line);
     match (found.offset, found.to_line) {
         (Some(offset), _) => format!("at {offset:#x}").into(),
@@ -181,6 +181,8 @@ mod tests {
         };
         let profile = Profile {
             loops: vec![Loop {
+                instructions: None,
+                vectorizable: None,
                 function: "very_long_".repeat(20) + "relax",
                 file: Some(format!("/src/{}.cpp", "long".repeat(20))),
                 from_line: Some(1200),

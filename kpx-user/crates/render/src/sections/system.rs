@@ -1,5 +1,6 @@
 //! What the kernel saw: the scheduler, files and the network.
 
+use kpx_analysis::figure::files::FootprintFigures;
 use kpx_analysis::figure::system::{ConnectionFigures, FileIoFigures, SchedulerFigures};
 use kpx_analysis::figure::{Figure, ReportPart};
 use kpx_analysis::network::{Connection, Network};
@@ -16,7 +17,7 @@ const LEAST_BRIEF: f64 = 0.005;
 const WORST_RANKS: usize = 4;
 
 pub fn section(SectionInputs { report, .. }: SectionInputs) -> Option<Section> {
-    let mut blocks = vec![scheduler(report), files(report)];
+    let mut blocks = vec![scheduler(report), files(report), memory(report)];
     if !report.network.transports.is_empty() {
         blocks.extend([Block::Gap, transport(&report.network)]);
     }
@@ -80,6 +81,24 @@ fn files(report: &Report) -> Block {
         .right("written", |it| figures(it).written)
         .right("from storage", |it| figures(it).from_storage)
         .right("to storage", |it| figures(it).to_storage)
+        .into()
+}
+
+fn memory(report: &Report) -> Block {
+    let figures = |rank: &Rank| FootprintFigures::of(&rank.memory);
+    let mut ranks = worst_first(report, |it| it.memory.peak_bytes.unwrap_or(0) as f64);
+    ranks.retain(|it| it.memory.peak_bytes.is_some());
+    let has_swapped = ranks.iter().any(|it| it.memory.swapped_bytes > Some(0));
+    TableBuilder::new(ranks)
+        .heading(Heading::new("Memory of the ranks that have the most"))
+        .brief_first(WORST_RANKS)
+        .left("rank", |it| id_cell(it.rank))
+        .right("high-water mark", |it| figures(it).peak)
+        .right("growth", |it| figures(it).growth)
+        .right("swapped out", |it| figures(it).swapped)
+        .only_if(has_swapped)
+        .right("waiting for that", |it| figures(it).swapping)
+        .only_if(has_swapped)
         .into()
 }
 

@@ -52,7 +52,10 @@ fn held_up<'a>(inputs: &'a FindingInputs) -> Option<Candidate<'a>> {
     // Whether the busiest thread would gain from these is not known.
     let idle_s = mean(inputs.ranks.iter().map(|it| it.load.others_asleep_s));
     // The totals miss it if the ranks block in turn.
-    let in_turn_s = (on_critical_path_s(inputs) - delay_s).max(0.0);
+    let in_turn_s = (on_critical_path_s(inputs)
+        - delay_s
+        - total(inputs.ranks.iter().map(|it| it.load.named_file_waits_s)))
+    .max(0.0);
     let by_delay = delay_s >= idle_s + in_turn_s;
     let affected = inputs.worst_ranks(|rank| match by_delay {
         true => rank.load.needed_s() - most_work_s,
@@ -214,7 +217,11 @@ fn describe<'a>(
 /// Why and where these threads did not work, the longest first.
 fn places(catalog: &Catalog, threads: &[Thread]) -> Vec<((Reason, Option<Site>), f64)> {
     let threads = threads.iter();
-    let waits = threads.clone().flat_map(|it| &it.1.off_cpu.waits);
+    let waits = threads.clone().flat_map(|(rank, thread)| {
+        let is_named = rank.load.named_file_waits_s
+            > thread.off_cpu.blocked_s(|it| it.cause == Cause::File) / 2.0;
+        (thread.off_cpu.waits.iter()).filter(move |it| it.0.cause != Cause::File || !is_named)
+    });
     let waits = waits.filter(|(wait, _)| wait.cause != Cause::Mutex && is_own(wait, catalog));
     let waits =
         ranked(waits.map(|(wait, waited)| ((wait.cause, wait.frame, wait.team.0), waited.time_s)));

@@ -18,7 +18,8 @@ const KIND: FindingKind = FindingKind {
 const LEAST_SHARE: f64 = 0.06;
 
 pub fn detect<'a>(inputs: &'a FindingInputs) -> Vec<Candidate<'a>> {
-    let mutexes = (inputs.report.locks.iter()).map(|lock| (lock.cost_s, || describe_mutex(lock)));
+    let mutexes = (inputs.report.locks.iter().filter(|it| !it.is_gil()))
+        .map(|lock| (lock.cost_s, || describe_mutex(lock)));
     let regions =
         (inputs.regions()).map(|(openmp, it)| (it.critical_s, || describe_region(openmp, it)));
     let mut candidates = of_places(KIND, mutexes, LEAST_SHARE, inputs.window_s);

@@ -72,6 +72,7 @@ impl Collector {
         let to_ns = None;
         self.out.put(Content::Gap(Gap { from_ns, to_ns }));
         self.out.warn(WARNING.to_owned());
+        self.note_file_counting(false);
         self.put_recorders_to_sleep();
         while self.drain() {}
         (self.table).note_losses(from_ns, &mut self.control.probes, &mut self.out);
@@ -113,7 +114,7 @@ impl Collector {
         }
         self.follow_code();
         self.sync_links();
-        self.control.sync_tracepoints(&mut self.out);
+        self.sync_tracepoints();
         if let Some(Err(error)) =
             (self.control.probes.as_mut()).map(|it| it.start_sampling(self.header.sample_period_ns))
         {

@@ -6,7 +6,7 @@
 
 use kpx_binary::accessors::{Group, Neighbours};
 use kpx_common::events::decode;
-use kpx_common::handles::Shape;
+use kpx_common::handles::{CONTEXT_FIELDS, Shape};
 use kpx_records::calls::Argument;
 use kpx_records::{ANY, Birth, Communicator, Content, Membership, RecordSink};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -39,8 +39,6 @@ struct KnownCommunicator {
     asked: Option<FxHashSet<u32>>,
     /// Its members are still to be read.
     is_postponed: bool,
-    /// They were taken from the recorder.
-    is_listed: bool,
 }
 
 enum CommunicatorRecord {
@@ -56,8 +54,8 @@ pub struct Communicators {
     readings: u32,
     /// While the budget is spent, only the communicators of messages are read.
     pub is_paused: bool,
-    /// By handle: the members as the recorder has last listed them, which no free can put in doubt.
-    listed: FxHashMap<u64, Membership>,
+    /// By handle: the members and context as the recorder has last listed them, which no free can put in doubt.
+    listed: FxHashMap<u64, (Membership, [u16; CONTEXT_FIELDS])>,
     /// Yet to be written.
     unwritten: Vec<CommunicatorRecord>,
 }
@@ -154,19 +152,17 @@ impl Communicators {
     ) -> Option<()> {
         let known = self.by_handle.get_mut(&handle)?;
         std::mem::take(&mut known.is_postponed).then_some(())?;
-        let listed = self.listed.get(&handle).map(|it| Membership {
-            communicator: known.id,
-            ..it.clone()
-        });
-        known.is_listed = listed.is_some();
-        let members = match listed {
-            Some(listed) => Membership {
-                context: world.and_then(|world| read_context([handle, world], code)),
-                ..listed
+        let members = match self.listed.get(&handle) {
+            Some((members, fields)) => Membership {
+                context: world.and_then(|world| context_among(*fields, world, code)),
+                ..members.clone()
             },
-            None => read_members([handle, world?], shape, code)?,
+            None => {
+                let members = read_members([handle, world?], shape, code)?;
+                known.read_ns = monotonic_ns();
+                members
+            }
         };
-        known.read_ns = monotonic_ns();
         known.asked = (peer_count(shape) > MOST_READ_WHOLE).then(FxHashSet::default);
         self.unwritten.push(CommunicatorRecord::Members(Membership {
             communicator: known.id,
@@ -192,9 +188,10 @@ impl Communicators {
         Some(())
     }
 
-    /// Takes a handle, and then the world ranks of its rank 0 and of its peers, if those are known.
+    /// Takes a handle and its fields, and then the world ranks of its rank 0 and of its peers, if those are known.
     pub fn take_members(&mut self, bytes: &[u8]) {
-        let (handle, ranks) = bytes.split_at(bytes.len().min(8));
+        let (handle, rest) = bytes.split_at(bytes.len().min(8));
+        let (fields, ranks) = rest.split_at(rest.len().min(2 * CONTEXT_FIELDS));
         let ranks = ranks
             .chunks_exact(4)
             .map(|it| u32::try_from(decode::<i32>(it)).ok());
@@ -206,7 +203,8 @@ impl Communicators {
                     world_rank: peers.to_vec(),
                     ..Membership::default()
                 };
-                self.listed.insert(decode(handle), members);
+                self.listed
+                    .insert(decode(handle), (members, decode(fields)));
             }
             _ => drop(self.listed.remove(&decode(handle))),
         }
@@ -269,13 +267,6 @@ impl Communicators {
                 withdrawn: true,
                 ..Membership::default()
             }));
-            let listed = self.listed.get(&handle).filter(|_| known.is_listed);
-            self.unwritten.extend(listed.map(|it| {
-                CommunicatorRecord::Members(Membership {
-                    communicator: known.id,
-                    ..it.clone()
-                })
-            }));
         }
     }
 
@@ -330,9 +321,9 @@ fn peer_count(shape: Shape) -> u32 {
     }
 }
 
-fn read_context([handle, world]: [u64; 2], code: &ProcessCode) -> Option<u32> {
+fn context_among(fields: [u16; CONTEXT_FIELDS], world: u64, code: &ProcessCode) -> Option<u32> {
     let own = code.runtimes.mpi.loaded.as_ref()?.predefined.comm_self?;
-    ask(code, |reader| reader.context([handle, world, own]))
+    ask(code, |reader| reader.context_among(fields, [world, own]))
 }
 
 fn read_members(handles: [u64; 2], shape: Shape, code: &ProcessCode) -> Option<Membership> {

@@ -18,7 +18,7 @@ use crate::collect::code::ProcessCode;
 pub struct OpenCall {
     pub enter: Enter,
     pub id: CallId,
-    location: u32,
+    pub location: u32,
     /// `None` for the calls that bound the run, which are not reported.
     site: Option<SiteIndex>,
     /// How much of its time earlier intervals have had.

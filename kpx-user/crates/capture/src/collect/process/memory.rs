@@ -9,10 +9,11 @@ use kpx_binary::unwind::{RED_ZONE, StackSnapshot};
 use kpx_common::capture::role;
 use kpx_common::events::{Allocator, Sample};
 use kpx_records::memory::{MemorySample, Operation, Origin, SNOOPED};
-use kpx_records::{Content, DataObject, Frame, MemorySamples};
+use kpx_records::{Content, DataObject, Frame, MemorySamples, data_object, wording};
 
 use crate::collect::code::ProcessCode;
 use crate::collect::event::monotonic_ns;
+use crate::collect::event::sampled_registers;
 use crate::collect::locations::SymbolDetail;
 use crate::collect::memory::blocks::Callers;
 use crate::collect::memory::data_objects::{DataObjectMap, KERNEL_START, NewDataObject};
@@ -23,9 +24,6 @@ use crate::collect::writer::RecordWriter;
 use crate::perf::perf_sample::PerfSample as HardwareSample;
 use crate::probes::watchpoint::{WORD_BYTES, WatchpointHit};
 
-/// Where `pt_regs` has each register, as instructions number them. It has `rsp` elsewhere.
-const REGISTER_WORDS: [usize; 16] = [10, 11, 12, 5, 0, 4, 13, 14, 9, 8, 7, 6, 3, 2, 1, 0];
-const STACK_POINTER: usize = 4;
 /// A thread's own frames lie within this of its stack pointer.
 const OWN_FRAMES_BYTES: u64 = 4096;
 
@@ -83,11 +81,7 @@ impl MemoryTracker {
             )
         };
         let mut instruction = sample.instruction_pointer;
-        let mut registers = GeneralRegisters {
-            general: REGISTER_WORDS.map(|word| sample.registers[word]),
-            thread_pointer: Some(sample.thread_pointer),
-        };
-        registers.general[STACK_POINTER] = sample.stack_pointer;
+        let registers = sampled_registers(sample);
         let stops = match (context.has_hardware(), context.source.nodes > 1) {
             (true, _) => &[][..],
             (false, false) => &[(SampleSkid::Interrupt, Origin::Timer)],
@@ -183,9 +177,21 @@ impl MemoryTracker {
                 self.read_mappings(code.pid);
             }
             let (images, variables) = (code.space.loaded(), &mut context.variables);
-            if let Some(NewDataObject(object, callers)) =
+            if let Some(NewDataObject(mut object, callers)) =
                 self.data_objects.identify(&mut row, images, variables)
             {
+                let is_code = |name: &str| {
+                    code.space
+                        .loaded()
+                        .iter()
+                        .any(|it| it.object.name() == name)
+                };
+                if !out.files.records_paths
+                    && object.kind() == data_object::Kind::Mapping
+                    && !is_code(&object.name)
+                {
+                    object.name = format!("[mapping, {}]", wording::bytes(object.bytes));
+                }
                 let frame = record_chain(&callers.unwrap_or_default(), code, out);
                 out.put(Content::DataObject(DataObject {
                     process: self.process,

@@ -211,7 +211,9 @@ impl WatchedProcess {
             predefined: known.predefined,
             bindings: known.bindings,
             all_bindings: known.all_bindings,
-            python: known.python,
+            python: Some(known.python)
+                .filter(|it| it.makes_calls != 0)
+                .unwrap_or_default(),
             ..Settings::zeroed()
         };
         let mpi = self.code.runtimes.mpi.loaded.as_ref();
@@ -224,6 +226,7 @@ impl WatchedProcess {
         Settings {
             handle_mask: kpx_binary::accessors::value::mask(abi.handle_bytes.into()),
             comm_world: handles.comm_world.unwrap_or(0),
+            layout: known.layout,
             no_op: handles.no_op.unwrap_or(0),
             in_place: abi.in_place,
             proc_null: abi.proc_null,

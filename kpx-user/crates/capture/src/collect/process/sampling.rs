@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 
 use kpx_binary::address_space::AddressSpace;
 use kpx_common::events::Sample;
-use kpx_records::CpuSamples;
+use kpx_records::{Cause, CpuSamples};
 
 use super::WatchedProcess;
+use crate::collect::blocking;
 use crate::collect::code::ProcessCode;
 use crate::collect::event::{self, decode};
 use crate::collect::memory::MemoryContext;
@@ -21,6 +22,14 @@ use crate::runtimes::runtime::{Runtime, StackClass};
 const MOST_RESCANS: u32 = 3;
 /// How far a thread gets past a probe while the kernel has it: a breakpoint, or an emulated `push`.
 const LONGEST_TRAP_STEP: u64 = 2;
+
+const MEMORY_CALLS: [i64; 5] = [
+    libc::SYS_mmap,
+    libc::SYS_munmap,
+    libc::SYS_mremap,
+    libc::SYS_brk,
+    libc::SYS_madvise,
+];
 
 #[derive(Default)]
 pub struct TickTotals {
@@ -129,6 +138,9 @@ impl WatchedProcess {
             let frames = class.leaf.map_or(&walker.frames[..], |_| &[]);
             (self.memory).take_timer_sample(sample, weight, frames, code, context, out);
         }
+        if class.leaf.is_none() && blocking::cause_of(&sample.call) == Cause::File {
+            walker.restore_tail_caller(&code.space);
+        }
         self.record_sample(sample, weight, walker, class, out);
     }
 
@@ -162,11 +174,20 @@ impl WatchedProcess {
         {
             return;
         }
-        let frame = code.record_stack(stack, &class, sample.python, out);
+        let frame = code.record_stack(stack, &class, &sample.header, out);
         let team = self.regions.team(class.region, code, out);
         let is_timed = (self.recorded.as_ref().zip(class.leaf))
             .is_some_and(|(recorded, leaf)| recorded.times(leaf.frame.call));
         thread.add_sample(tid, (frame, team), is_timed, &sample.call, weight);
+        // Inside a runtime, a trap may be a probe's.
+        let is_fault = is_in_trap(sample) && class.leaf.is_none();
+        let access = match is_fault {
+            true => Some(self.scheduling.files.fault(sample, &code.space, out)),
+            false => self.scheduling.files.under_way(&sample.call),
+        };
+        let is_paging =
+            is_fault || class.leaf.is_none() && MEMORY_CALLS.contains(&sample.call.number.into());
+        thread.add_kernel_sample(frame, access, is_paging, weight);
         let time_ns = sample.header.time_ns;
         if let (true, Some(leaf)) = (has_unseen_call, &class.leaf) {
             self.parts.add_sample(leaf.frame.call, time_ns);

@@ -1,12 +1,11 @@
 //! Takes one process's events from the scheduler, and gives each wait its stack.
 
-use kpx_binary::address_space::AddressSpace;
-use kpx_binary::callee::callee_name;
 use kpx_common::events::{Blocked, Header, Named, Sample, SystemCall, Wakeup, holder, kind};
-use kpx_common::python::Position;
-use kpx_records::{Block, Cause, Content};
+use kpx_records::site::GIL;
+use kpx_records::{Block, Cause, Content, FileAccess, FileCall, Variable};
 use rustc_hash::FxHashMap;
 
+use super::files::FileTracker;
 use crate::collect::blocking;
 use crate::collect::code::ProcessCode;
 use crate::collect::event::decode;
@@ -28,6 +27,8 @@ struct WaitStack {
     class: StackClass,
     /// If the thread was in a futex call.
     futex: Cause,
+    /// If it was in a page fault.
+    fault: Option<FileAccess>,
 }
 
 #[derive(Default)]
@@ -38,6 +39,8 @@ pub struct SchedulingTracker {
     /// By fingerprint.
     wait_stacks: FxHashMap<u32, WaitStack>,
     futexes: Futexes,
+    has_named_gil: bool,
+    pub files: FileTracker,
 }
 
 impl SchedulingTracker {
@@ -50,7 +53,12 @@ impl SchedulingTracker {
 
     /// For an exec.
     pub fn clear(&mut self) {
-        (self.wait_stacks, self.futexes) = Default::default();
+        (self.wait_stacks, self.futexes, self.has_named_gil) = Default::default();
+    }
+
+    /// The stack that stands for a fingerprint; 0 for none.
+    pub fn frame_of(&self, fingerprint: u32) -> u32 {
+        self.wait_stacks.get(&fingerprint).map_or(0, |it| it.frame)
     }
 
     pub fn take_event(
@@ -72,11 +80,10 @@ impl SchedulingTracker {
                 account.wake(time_ns);
                 let Wakeup { futex, waker, .. } = decode(bytes);
                 if futex != 0 {
-                    let frame = self
-                        .wait_stacks
-                        .get(&header.detail)
-                        .map_or(0, |it| it.frame);
-                    thread.off_cpu.release(futex, waker as u32, frame);
+                    let futex = code.runtimes.python.gil_at(futex).unwrap_or(futex);
+                    thread
+                        .off_cpu
+                        .release(futex, waker as u32, self.frame_of(header.detail));
                 }
             }
             kind::PREEMPTED if header.subject == holder::TRACER => {
@@ -94,7 +101,20 @@ impl SchedulingTracker {
             kind::BLOCKED => {
                 let call = decode::<Blocked>(bytes).call;
                 let stack = self.wait_stacks.get(&header.detail).copied();
-                let (block, wait) = self.describe_wait(thread, &call, stack, code, regions, out);
+                let (mut block, mut wait) =
+                    self.describe_wait(thread, &call, stack, code, regions, out);
+                // A thread that is stopped is outside any call too, but a signal would wake it.
+                if call.number < 0 && header.subject != 0 {
+                    block.access = stack.and_then(|it| it.fault).or(Some(FileAccess {
+                        call: FileCall::Fault.into(),
+                        not_stored: true,
+                        ..FileAccess::default()
+                    }));
+                    if wait == WaitKind::Sleep && block.access.is_some_and(|it| !it.not_stored) {
+                        wait = WaitKind::Io;
+                        block.set_cause(Cause::File);
+                    }
+                }
                 thread.begin_wait(time_ns, block, wait);
                 thread.unexamined = stack.is_none().then_some(call);
             }
@@ -129,6 +149,7 @@ impl SchedulingTracker {
     ) -> (Block, WaitKind) {
         let mut block = Block {
             inside: thread.open.is_some(),
+            access: self.files.under_way(call),
             ..Block::default()
         };
         let mut cause = blocking::cause_of(call);
@@ -148,6 +169,20 @@ impl SchedulingTracker {
         }
         if cause == Cause::Socket {
             block.object = call.inode;
+        } else if let Some(gil) = code
+            .runtimes
+            .python
+            .gil_at(call.arguments[0])
+            .filter(|_| wait == WaitKind::Lock)
+        {
+            (cause, block.object) = (Cause::Mutex, gil);
+            if !std::mem::replace(&mut self.has_named_gil, true) {
+                out.put(Content::Variable(Variable {
+                    process: self.process,
+                    address: gil,
+                    name: GIL.to_owned(),
+                }));
+            }
         } else if wait == WaitKind::Lock && cause != Cause::Join && !block.inside {
             block.object = call.arguments[0];
             if let Some(variable) = self
@@ -173,7 +208,8 @@ impl SchedulingTracker {
         if self.wait_stacks.len() >= MOST_WAIT_STACKS {
             self.wait_stacks.clear();
         }
-        let stack = self.record_wait_stack(walker, &sample.call, sample.python, code, out);
+        let mut stack = self.record_wait_stack(walker, &sample.call, &sample.header, code, out);
+        stack.fault = (sample.call.number < 0).then(|| self.files.fault(sample, &code.space, out));
         self.wait_stacks.insert(sample.header.detail, stack);
     }
 
@@ -181,7 +217,7 @@ impl SchedulingTracker {
         &mut self,
         stack: &mut StackWalker,
         call: &SystemCall,
-        python: Position,
+        taken: &Header,
         code: &mut ProcessCode,
         out: &mut RecordWriter,
     ) -> WaitStack {
@@ -189,12 +225,15 @@ impl SchedulingTracker {
         let mut futex = Cause::Futex;
         if class.leaf.is_none() && blocking::cause_of(call) == Cause::Futex {
             futex = self.futexes.cause(&code.space, &stack.frames, call);
-            restore_tail_caller(&code.space, &mut stack.frames);
+        }
+        if class.leaf.is_none() && matches!(blocking::cause_of(call), Cause::Futex | Cause::File) {
+            stack.restore_tail_caller(&code.space);
         }
         WaitStack {
-            frame: code.record_stack(stack, &class, python, out),
+            frame: code.record_stack(stack, &class, taken, out),
             class,
             futex,
+            fault: None,
         }
     }
 
@@ -215,26 +254,14 @@ impl SchedulingTracker {
             if !walker.unwind_sleeper(&code.space, code.pid, tid) {
                 continue;
             }
-            let stack =
-                self.record_wait_stack(walker, &call, bytemuck::Zeroable::zeroed(), code, out);
+            let taken = code.read_sleepers_script(tid, out);
+            let stack = self.record_wait_stack(walker, &call, &taken, code, out);
             let (block, wait) = self.describe_wait(thread, &call, Some(stack), code, regions, out);
-            thread.off_cpu.block = block;
+            thread.off_cpu.block = Block {
+                access: thread.off_cpu.block.access,
+                ..block
+            };
             thread.account.correct_wait(wait);
         }
     }
-}
-
-/// A function that ends by releasing a lock jumps to the C library, and leaves no frame. The call in
-/// its caller still names it.
-fn restore_tail_caller(space: &AddressSpace, frames: &mut Vec<u64>) -> Option<()> {
-    let is_own = |&frame: &u64| space.locate(frame).is_some_and(|it| !it.object.is_system());
-    let caller = frames.iter().position(is_own).filter(|&it| it > 0)?;
-    let loaded = space.locate(frames[caller])?;
-    let image = &loaded.object.image;
-    let callee = image.symbol(callee_name(
-        image,
-        frames[caller].wrapping_sub(loaded.bias) + 1,
-    )?)?;
-    frames.insert(caller, callee.address.wrapping_add(loaded.bias));
-    Some(())
 }

@@ -101,7 +101,12 @@ impl WatchedProcess {
     }
 
     pub fn take_thread_end(&mut self, bytes: &[u8], out: &mut RecordWriter) {
-        let Ended { header, usage } = decode(bytes);
+        let Ended {
+            header,
+            usage,
+            peak_pages,
+        } = decode(bytes);
+        self.usage.peak_bytes = (peak_pages != 0).then(|| peak_pages * procfs::page_size());
         self.usage.end_thread(
             header.tid,
             (bytes.len() > size_of::<Header>()).then_some(usage),

@@ -11,14 +11,24 @@ pub struct Layout {
     pub code: CodeLayout,
     /// Where the characters start in a compact string that is ASCII, and in one that is not.
     pub characters: (u32, u32),
+    pub entries: Entries,
+}
+
+/// How a stack shows which of its frames each call of the interpreter's C function runs.
+#[derive(Clone, Copy)]
+pub enum Entries {
+    /// It runs one.
+    Each,
+    /// Its first has a kind other than 0.
+    Flagged,
+    /// They follow a frame without code, of this kind or a higher one.
+    AfterShim(u32),
 }
 
 /// Offsets in a code object.
 #[derive(Clone, Copy)]
 pub struct CodeLayout {
-    pub file: u32,
     pub name: u32,
-    pub first_line: u32,
     pub line_table: u32,
     /// `None` where a frame holds an index, not an address.
     pub bytecode: Option<u32>,
@@ -50,16 +60,19 @@ const PYTHON_3_9: Layout = Layout {
         record_frame: Interpreter::DIRECT,
         frame_code: 32,
         frame_instruction: 104,
-        padding: 0,
+        frame_previous: 24,
+        frame_kind: 0,
+        code_file: 104,
+        code_first_line: 40,
+        makes_calls: 0,
     },
     code: CodeLayout {
-        file: 104,
         name: 112,
-        first_line: 40,
         line_table: 120,
         bytecode: None,
     },
     characters: (48, 72),
+    entries: Entries::Each,
 };
 
 const PYTHON_3_10: Layout = Layout {
@@ -79,15 +92,18 @@ const PYTHON_3_11: Layout = Layout {
         thread_frame: 56,
         record_frame: 8,
         frame_instruction: 56,
+        frame_previous: 48,
+        frame_kind: 68,
+        code_file: 112,
+        code_first_line: 72,
         ..PYTHON_3_9.interpreter
     },
     code: CodeLayout {
-        file: 112,
         name: 128,
-        first_line: 72,
         line_table: 136,
         bytecode: Some(184),
     },
+    entries: Entries::Flagged,
     ..PYTHON_3_9
 };
 
@@ -97,14 +113,17 @@ const PYTHON_3_12: Layout = Layout {
         thread_id: 136,
         record_frame: 0,
         frame_code: 0,
+        frame_previous: 8,
+        frame_kind: 70,
+        code_first_line: 68,
         ..PYTHON_3_11.interpreter
     },
     code: CodeLayout {
-        first_line: 68,
         bytecode: Some(192),
         ..PYTHON_3_11.code
     },
     characters: (40, 56),
+    entries: Entries::AfterShim(3),
 };
 
 fn published(minor_version: u8, read: impl Fn(u64) -> Option<u64>) -> Option<Layout> {
@@ -130,13 +149,15 @@ fn published(minor_version: u8, read: impl Fn(u64) -> Option<u64>) -> Option<Lay
             record_frame: Interpreter::DIRECT,
             frame_code: entry(frame)?,
             frame_instruction: entry(frame + 8)?,
+            frame_previous: entry(frame - 8)?,
+            frame_kind: entry(frame + 24)?,
+            code_file: entry(code)?,
+            code_first_line: entry(code + 32)?,
             ..PYTHON_3_12.interpreter
         },
         code: CodeLayout {
-            file: entry(code)?,
             name: entry(code + 16)?,
             line_table: entry(code + 24)?,
-            first_line: entry(code + 32)?,
             bytecode: Some(entry(code + 64)?),
         },
         ..PYTHON_3_12
