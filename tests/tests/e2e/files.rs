@@ -104,7 +104,8 @@ fn mpi_io_counts_for_the_programs_call() {
             data["bytes_written"].number() >= 20_480.0 && data["ranks"] == json!([0, 1]),
             "{data}"
         );
-        let site = data["sites"].item("through", "mpi_io");
+        let site = data["sites"].item("bytes_written", 20_480);
+        assert_eq!(site["through"], "mpi_io");
         assert!(site["site"]["file"].text().ends_with("file_io.c"), "{site}");
     }
 }

@@ -15,8 +15,7 @@ pub(crate) use self::groups::FileGroups;
 use self::uses::{Amounts, FileUse, Uncounted, UseTotals};
 use crate::catalog::Catalog;
 use crate::ranks::RankTotals;
-use crate::report::Bucket;
-use crate::stats::{ranked, total};
+use crate::stats::{Bucket, ranked, total};
 
 const MOST_ROWS: usize = 200;
 /// A file with this share of the time or the bytes is not lumped with the rest of its folder.

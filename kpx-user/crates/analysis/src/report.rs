@@ -27,6 +27,7 @@ pub use crate::overhead::Overhead;
 pub use crate::probe_coverage::ProbedSpan;
 pub use crate::site_totals::CallTotals;
 pub use crate::small_map::SmallMap;
+pub use crate::stats::Bucket;
 pub use crate::time::{TimePart, Times};
 
 pub(crate) const SCHEMA: u32 = 1;
@@ -89,10 +90,12 @@ impl Report {
             "the window is too short to judge"
         } else if self.job.gpu.is_some() {
             "what the CPUs wait for may be the GPU"
-        } else if self.verdict == Some(Grade::Good) {
+        } else if self.verdict != Some(Grade::Good) {
+            "no single cause that kpx knows costs much"
+        } else if self.files.is_some() {
             "little time is lost to waiting, files or a known kind of slow code"
         } else {
-            "no single cause that kpx knows costs much"
+            "little time is lost to waiting or a known kind of slow code"
         }
     }
 
@@ -261,14 +264,6 @@ pub struct CallSite {
     pub sizes: Vec<Bucket<u64>>,
     /// In seconds.
     pub durations: Vec<Bucket<f64>>,
-}
-
-/// Values from `from` up to, but not including, `to`.
-#[derive(Clone, Serialize)]
-pub struct Bucket<T> {
-    pub from: T,
-    pub to: T,
-    pub count: u64,
 }
 
 #[derive(Serialize)]

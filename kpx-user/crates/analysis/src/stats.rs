@@ -2,6 +2,14 @@
 
 use std::collections::BTreeMap;
 
+/// Values from `from` up to, but not including, `to`.
+#[derive(Clone, serde::Serialize)]
+pub struct Bucket<T> {
+    pub from: T,
+    pub to: T,
+    pub count: u64,
+}
+
 pub fn mean(values: impl IntoIterator<Item = f64>) -> f64 {
     let (sum, count) = values
         .into_iter()

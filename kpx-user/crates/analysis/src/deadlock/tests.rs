@@ -6,14 +6,11 @@ const WORLD: Communicator = Communicator::World { size: 3 };
 
 fn blocked(call: &'static str, wait: Option<Wait>) -> Observation {
     Observation {
-        rank: 0,
         pid: 1,
         state: State::Blocked,
         call: Some(call.to_owned()),
-        host: None,
-        site: None,
-        other_threads: false,
         wait,
+        ..Observation::default()
     }
 }
 

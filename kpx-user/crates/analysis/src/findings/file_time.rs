@@ -9,7 +9,6 @@ use kpx_records::FileCall;
 use kpx_records::purpose::Purpose;
 use kpx_records::wording::{brief, innermost};
 
-use super::candidate::NOTICEABLE;
 use super::load::Load;
 use crate::catalog::Catalog;
 use crate::file_totals::FileAccess;
@@ -17,6 +16,8 @@ use crate::files::uses::Uncounted;
 use crate::ranks::RankTotals;
 use crate::stats::{max, mean, total};
 
+/// Of the window. Less is the normal price of having results.
+const LEAST_SHARE: f64 = 0.08;
 /// A transfer with no more significant bits is mostly the call's own cost, and one with up to the second
 /// is mostly that of opening its file.
 const SMALL_BITS: u8 = 11;
@@ -175,7 +176,7 @@ fn in_output_routines(
     others: &[(u32, f64)],
 ) -> Vec<(u32, f64)> {
     let [on_files_s, others_s] = [on_files, others].map(|it| total(it.iter().map(|it| it.1)));
-    if on_files_s < NOTICEABLE * LEAST_ON_FILES * (on_files_s + others_s) {
+    if on_files_s < LEAST_SHARE * LEAST_ON_FILES * (on_files_s + others_s) {
         return Vec::new();
     }
     let mut routines = BTreeMap::<String, [Vec<(u32, f64)>; 2]>::new();
@@ -284,7 +285,7 @@ pub fn file_losses(
             .filter(|_| !are_few)
             .map_or(0.0, |_| mean(parts_s.iter().copied()));
         let cost_s = Load::saving_s(loads.iter().zip(parts_s)).max(in_turn_s);
-        if cost_s >= NOTICEABLE * window_s && cost_s > 0.0 {
+        if cost_s >= LEAST_SHARE * window_s && cost_s > 0.0 {
             let own = (times.iter_mut().enumerate())
                 .map(|(place, all)| Vec::from_iter(all.extract_if(.., |it| is_its(place, it))));
             let times = Vec::from_iter(own);

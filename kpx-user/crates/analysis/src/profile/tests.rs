@@ -58,6 +58,7 @@ impl Sketch {
             source
                 .loops
                 .extend(part.ends_with('*').then(|| kpx_records::Loop {
+                    vectorizable_bits: 0,
                     start: id.into(),
                     function: function.clone(),
                     file: file.clone(),
