@@ -98,12 +98,12 @@ fn mpi_io_counts_for_the_programs_call() {
     for mpi in Mpi::debian() {
         let report =
             Tracer::launch(&open_stage(), &mpi.mpirun(2, mpi.build("file_io.c")), EXACT).report();
-        let files = report["files"].items().iter();
-        let data = files.max_by_key(|it| it["bytes_written"].as_u64()).unwrap();
-        assert!(
-            data["bytes_written"].number() >= 20_480.0 && data["ranks"] == json!([0, 1]),
-            "{data}"
-        );
+        let data = report["files"]
+            .items()
+            .iter()
+            .find(|it| it["path"].as_str().is_some_and(|it| it.ends_with("/data")));
+        let data = data.unwrap_or_else(|| panic!("{}", report["files"]));
+        assert_eq!(data["ranks"], json!([0, 1]), "{data}");
         let site = data["sites"].item("bytes_written", 20_480);
         assert_eq!(site["through"], "mpi_io");
         assert!(site["site"]["file"].text().ends_with("file_io.c"), "{site}");

@@ -74,7 +74,7 @@ impl ProcessCode {
 
     /// For a call through a binding.
     fn script_location(&mut self, position: Position, out: &mut RecordWriter) -> Option<u32> {
-        (position.code != 0 && self.runtimes.mpi.has_python_binding).then_some(())?;
+        (position.code != 0 && self.runtimes.mpi.python_binding.is_some()).then_some(())?;
         let python = self.runtimes.python.found.as_ref()?;
         (self.scripts).location((python, self.pid as i32), position, None, out)
     }
@@ -188,9 +188,8 @@ impl ProcessCode {
         let script = self.scripts.take_stack(taken);
         let is_complete = stack.is_complete && script.as_ref().is_none_or(|it| it.is_complete);
         let is_through_binding = class.is_in_call()
-            && self.runtimes.mpi.has_python_binding
-            && (self.runtimes.mpi.outermost_frame(&self.space, inside))
-                .is_some_and(|it| it + 1 < inside.len());
+            && (self.runtimes.mpi.python_binding.as_ref())
+                .is_some_and(|code| inside.iter().any(|it| code.contains(it)));
         let script_site =
             (script.as_ref().filter(|_| is_through_binding)).and_then(|it| it.innermost().copied());
         let mut places = match self.runtimes.python.found.as_ref().zip(script) {

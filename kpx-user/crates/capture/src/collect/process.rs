@@ -87,7 +87,7 @@ pub struct WatchedProcess {
     pub memory: MemoryTracker,
     connections: Connections,
     usage: UsageTracker,
-    residency: ResidencyTracker,
+    pub residency: ResidencyTracker,
 }
 
 impl fmt::Display for WatchedProcess {
@@ -189,7 +189,7 @@ impl WatchedProcess {
     /// For a process that was there before the trace, just before that begins.
     pub fn restart_counters(&mut self) {
         self.usage.restart(self.record.pid);
-        self.residency.read(self.record.pid as i32);
+        self.residency.read(self.record.pid);
     }
 
     /// An exec leaves one thread, with the process's id, and nothing of any runtime.
@@ -205,6 +205,7 @@ impl WatchedProcess {
         self.loads.since_ns = Some(time_ns);
         (self.calls, self.recorded) = (ProcessCalls::new(self.record.id), None);
         self.memory.data_objects.clear();
+        self.residency.unwritten.clear();
         self.regions.clear();
         self.scheduling.clear();
         (self.needs_scan, self.forked_from_rank) = (true, false);
@@ -231,7 +232,7 @@ impl WatchedProcess {
 
     /// Ends the last interval of a process that goes on running.
     pub fn detach(&mut self, time_ns: u64, out: &mut RecordWriter) {
-        self.residency.read(self.record.pid as i32);
+        self.residency.read(self.record.pid);
         self.end_interval_now(time_ns, out);
         (self.usage).end_live_threads(self.record.pid, |tid| self.threads.contains_key(&tid));
         if self.usage.is_whole() {
@@ -244,7 +245,7 @@ impl WatchedProcess {
             self.read_counters(out);
         }
         if matches!(kind, mark::Kind::InitReturn | mark::Kind::FinalizeEntry) {
-            self.residency.read(self.record.pid as i32);
+            self.residency.read(self.record.pid);
         }
         self.end_interval(time_ns, out);
         (self.threads.values_mut()).for_each(|thread| thread.off_cpu.restart_wait());
@@ -260,7 +261,7 @@ impl WatchedProcess {
     pub fn end_interval_now(&mut self, now_ns: u64, out: &mut RecordWriter) {
         self.read_counters(out);
         self.end_met_threads(out);
-        self.residency.read_if_due(self.record.pid as i32);
+        self.residency.read_if_due(self.record.pid);
         for (&tid, thread) in &mut self.threads {
             thread.read_schedstat(self.record.pid, tid, now_ns);
         }

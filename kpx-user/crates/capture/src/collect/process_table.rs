@@ -173,6 +173,7 @@ impl ProcessTable {
         };
         let mut process = WatchedProcess::new(record, forked_ns.max(self.start_ns));
         process.forked_ns = forked_ns;
+        process.residency.parent_pid = parent.map(|it| it.record.pid);
         process.wants_every_call = self.budget.is_none();
         if let Some(parent) = parent.filter(|_| forked_ns != 0) {
             process.inherit(parent);

@@ -163,7 +163,6 @@ impl ThreadTimeAccount {
     /// so it is taken to have had one as often as in the rest.
     fn settle(&mut self) {
         let (cost_ns, timed_ns) = (take(&mut self.recorder_ns), take(&mut self.timed_ns));
-        self.pay_from_outside(cost_ns);
         let times = &mut self.times;
         let outside_ns = times.running_outside_ns + times.blind_ns + times.preempted_outside_ns;
         let share = (timed_ns.saturating_sub(times.blocked_unprobed_ns) as f64
@@ -182,6 +181,8 @@ impl ThreadTimeAccount {
         times.running_inside_ns += running_ns + blind_ns;
         times.blind_inside_ns += blind_ns;
         times.waiting_inside_ns += preempted_ns;
+        // It is only an estimate, so it gets no more than the measured time has left.
+        self.pay_from_outside(cost_ns);
     }
 
     /// Leaves the time up to here unrecorded, and takes the thread to run.

@@ -62,9 +62,8 @@ enum Callee {
 pub struct Mpi {
     /// `None` unless the process is a rank.
     pub loaded: Option<LoadedLibrary>,
-    /// The interpreter, if it calls MPI through mpi4py.
-    /// Only then is a call through a binding a script's.
-    pub has_python_binding: bool,
+    /// The code of mpi4py, through which a call is a script's.
+    pub python_binding: Option<Range<u64>>,
     roles: FxHashMap<ObjectId, Role>,
     addresses: FxHashMap<u64, AddressFacts>,
     /// Whether the library is a part of the executable.
@@ -265,9 +264,9 @@ impl Mpi {
             start: start.unwrap_or(0),
             length: end.unwrap_or(0) - start.unwrap_or(0),
         };
-        self.has_python_binding =
-            bindings.any(|it| it.object.image.symbol(library::PYTHON_BINDING).is_some());
-        settings.python.makes_calls = self.has_python_binding.into();
+        let python = bindings.find(|it| it.object.image.symbol(library::PYTHON_BINDING).is_some());
+        self.python_binding = python.map(|it| it.code.clone());
+        settings.python.makes_calls = python.is_some().into();
     }
 
     fn facts(&mut self, space: &AddressSpace, address: u64) -> &mut AddressFacts {

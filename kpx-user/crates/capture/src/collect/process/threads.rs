@@ -106,7 +106,8 @@ impl WatchedProcess {
             usage,
             peak_pages,
         } = decode(bytes);
-        self.usage.peak_bytes = (peak_pages != 0).then(|| peak_pages * procfs::page_size());
+        self.usage.peak_bytes =
+            Some(peak_pages * procfs::page_size()).filter(|&it| self.residency.is_own_peak(it));
         self.usage.end_thread(
             header.tid,
             (bytes.len() > size_of::<Header>()).then_some(usage),

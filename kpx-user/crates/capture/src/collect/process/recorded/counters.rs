@@ -216,7 +216,7 @@ impl WatchedProcess {
                     && let Some(location) = self.code.recorded_site(site, out)
                 {
                     let [calls, ticks, sent, received, sized] = gain;
-                    let clock_ns = if recorded.levels[function.index()] == level::TIMED {
+                    let clock_ns = if recorded.levels[function.index()] != level::COUNTED {
                         recorded.costs.clock * calls as f64
                     } else {
                         0.0

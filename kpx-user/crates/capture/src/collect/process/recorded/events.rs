@@ -22,6 +22,8 @@ use crate::collect::writer::RecordWriter;
 use crate::probes::costs::CallCost;
 use crate::recorder::clock::TickClock;
 
+/// Ending an interval takes as long as so many records, and the governor has its say only between turns.
+const RECORDS_PER_INTERVAL: usize = 300;
 const AHEAD_WORDS: usize = 128;
 /// A job could make up any number of them.
 const MOST_MET_THREADS: usize = 4096;
@@ -198,7 +200,9 @@ impl WatchedProcess {
             match self.take_run(place, until_ns.min(others_ns), &mut most, out) {
                 Some(Interruption::Mark(kind, time_ns)) => self.mark(kind, time_ns, out),
                 Some(Interruption::Pcontrol { level, time_ns }) => {
-                    _ = self.follow_pcontrol(level, time_ns, pcontrol, out)
+                    if self.follow_pcontrol(level, time_ns, pcontrol, out) {
+                        most = most.saturating_sub(RECORDS_PER_INTERVAL);
+                    }
                 }
                 Some(Interruption::WorldRank(rank, shape)) => {
                     self.learn_world_rank(rank, shape, out)
