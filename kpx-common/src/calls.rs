@@ -1,6 +1,9 @@
 //! The meanings of MPI's arguments, and what a call moves. The tracer and the recorder count by these
 //! same rules.
 
+use bytemuck::{Pod, Zeroable};
+
+use crate::events::UNKNOWN_BYTES;
 use crate::handles::Shape;
 
 /// The meaning of one argument.
@@ -40,7 +43,17 @@ pub enum Argument {
     RequestOut,
     /// Of a one-sided call that may only fetch.
     Op,
-    /// The length of `Requests`.
+    Window,
+    /// Of a collective call on it.
+    File,
+    Group,
+    /// A lock's kind, or a fence's assertions.
+    Manner,
+    /// A partitioned request, and the range of its partitions that is ready.
+    Request,
+    FirstPartition,
+    LastPartition,
+    /// The length of `Requests`, or of a list of partitions.
     Length,
     Requests,
     Statuses,
@@ -111,6 +124,46 @@ impl Volume {
         } else {
             self.sent
         }
+    }
+}
+
+/// A rank that a call names through a topology or a group, and the bytes that go to it or come from it.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Partner {
+    /// In the call's communicator or window; negative for nobody.
+    pub rank: i32,
+    pub is_source: u32,
+    /// `UNKNOWN_BYTES` if they are.
+    pub bytes: u64,
+}
+
+impl Partner {
+    /// Ends each list, so that an empty one differs from one that is not known.
+    pub const END: Self = Self {
+        rank: -1,
+        is_source: 0,
+        bytes: 0,
+    };
+
+    pub fn in_group(rank: i32) -> Self {
+        Self { rank, ..Self::END }
+    }
+
+    /// `block` gives the bytes at a place among the sources or the destinations. Libraries may skip an empty one.
+    pub fn among_neighbours<'a>(
+        [sources, destinations]: [&'a [i32]; 2],
+        block: impl Fn(bool, u64) -> Option<u64> + 'a,
+    ) -> impl Iterator<Item = Self> + 'a {
+        let side = |ranks: &'a [i32], is_source| (0..).zip(ranks).map(move |it| (is_source, it));
+        (side(sources, true).chain(side(destinations, false)))
+            .filter(|(_, (_, rank))| **rank >= 0)
+            .map(move |(is_source, (place, &rank))| Self {
+                rank,
+                is_source: is_source.into(),
+                bytes: block(is_source, place).unwrap_or(UNKNOWN_BYTES),
+            })
+            .filter(|it| it.bytes != 0)
     }
 }
 

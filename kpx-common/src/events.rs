@@ -188,7 +188,9 @@ pub mod slot {
     pub const STATUSES: u16 = 3;
     pub const INDICES: u16 = 4;
     pub const CALLER_STACK: u16 = 5;
-    pub const COUNT: usize = 6;
+    /// Of `Partner`s. Only the recorder has it.
+    pub const PARTNERS: u16 = 6;
+    pub const COUNT: usize = 7;
 }
 
 /// Followed by `length` bytes, then padding.

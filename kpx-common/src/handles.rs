@@ -8,6 +8,10 @@ use bytemuck::{Pod, Zeroable};
 /// The lower half of a context id is enough: no library has 65,536 communicators at a time.
 pub const CONTEXT_FIELDS: usize = 6;
 
+/// Set in a window's or a file's handle, which then serves as a communicator's does.
+pub const WINDOW: u64 = 1 << 63;
+pub const FILE: u64 = 1 << 62;
+
 /// How MPICH and its descendants divide a 32-bit handle.
 pub mod integer {
     pub const STORAGE: u32 = 3 << 30;

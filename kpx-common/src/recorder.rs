@@ -50,6 +50,8 @@ pub struct Control {
     pub wakings: AtomicU32,
     /// In the recorder's ticks.
     pub lease_until: AtomicU64,
+    /// Unless it is 0, a thread reads its CPU time after a call, or a time between calls, of so many ticks.
+    pub cpu_reading_ticks: AtomicU64,
     pub settings: [AtomicU64; size_of::<Settings>() / 8],
 
     /// The recorder writes the rest, and this last: the checksum of its file.
@@ -151,6 +153,8 @@ pub mod row {
     pub const PAUSED: u64 = 1 << 28;
     /// Its `calls` are the messages to the world rank in `site[0]`, which may be negative for unknown.
     pub const TRAFFIC: u64 = 1 << 29;
+    /// With `TRAFFIC`: the messages came from that rank, by one-sided calls.
+    pub const FETCHED: u64 = 1 << 30;
     /// As `site[0]` of such a row: its `calls` started persistent requests that were made unseen.
     pub const UNKNOWN_STARTS: u64 = -2_i64 as u64;
 }

@@ -1,6 +1,7 @@
 //! One call's arguments and results, by their meaning.
 
 use kpx_common::calls::Argument;
+use kpx_common::handles::WINDOW;
 use kpx_common::recorder::Settings;
 use kpx_common::recorder::table::{Signature, traits};
 use kpx_common::status::Status;
@@ -50,6 +51,12 @@ impl<'a> Call<'a> {
     #[inline(always)]
     pub fn handle(self, argument: Argument) -> Option<u64> {
         Some(self.raw(argument)? & self.settings.handle_mask).filter(|&it| it != 0)
+    }
+
+    /// Or its window.
+    #[inline(always)]
+    pub fn communicator(self) -> Option<u64> {
+        (self.handle(Argument::Comm)).or_else(|| Some(self.handle(Argument::Window)? | WINDOW))
     }
 
     #[inline(always)]

@@ -25,7 +25,8 @@ struct Communicator {
 struct Peer {
     communicator: u64,
     generation: u64,
-    rank: i32,
+    /// Under the further bits of the row's kind.
+    rank: u64,
     traffic: Option<&'static Row>,
 }
 
@@ -115,16 +116,18 @@ impl Communicators {
         if is_known { world_rank[0] } else { -1 }
     }
 
-    /// The row of the messages to a peer.
+    /// The row of the messages to a peer or, with `row::FETCHED`, from it.
     #[inline(always)]
     pub fn traffic(
         &self,
         communicator: u64,
-        rank: i32,
+        (rank, more_kind): (i32, u64),
         rows: &Rows,
         settings: &Settings,
     ) -> &'static Row {
-        let entry = &self.peers[hash(communicator).wrapping_add(rank as usize) % KNOWN_PEERS];
+        let rank = rank as u64 | more_kind << 32;
+        let entry = &self.peers
+            [hash(communicator).wrapping_add((rank ^ rank >> 51) as usize) % KNOWN_PEERS];
         let peer = entry.get();
         match peer.traffic {
             Some(row)
@@ -141,11 +144,15 @@ impl Communicators {
     fn meet(
         &self,
         entry: &Cell<Peer>,
-        (communicator, rank): (u64, i32),
+        (communicator, rank): (u64, u64),
         rows: &Rows,
         settings: &Settings,
     ) -> &'static Row {
-        let row = traffic_to(rows, self.world_rank(communicator, rank, settings), 0);
+        let row = traffic_to(
+            rows,
+            self.world_rank(communicator, rank as i32, settings),
+            rank >> 32,
+        );
         entry.set(Peer {
             communicator,
             generation: self.generation.get(),

@@ -1,14 +1,16 @@
 //! What happens around each call of MPI while the recorder is awake. It takes no lock, allocates nothing,
-//! and makes a system call only to wake the tracer.
+//! and makes a system call only to wake the tracer or, where ranks share CPUs, to read its thread's CPU time.
 
 mod outcomes;
+mod traffic;
 
 use core::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use core::sync::atomic::compiler_fence;
 
-use kpx_common::calls::{Argument as A, Volume};
+use kpx_common::calls::{Argument as A, Partner, Volume};
+use kpx_common::capture::MAX_NEIGHBOURS;
 use kpx_common::handles::Shape;
-use kpx_common::recorder::table::{FUNCTIONS, action};
+use kpx_common::recorder::table::{FUNCTIONS, action, traits};
 use kpx_common::recorder::{level, row};
 
 use crate::call::Call;
@@ -154,6 +156,9 @@ extern "C" fn open_fully(thread: &Thread, frame: &Frame) {
     if thread.open.level.get() == level::EVENTS
         && thread.ring.has_room(&slot.ring, is_needed, ticks)
     {
+        thread
+            .ring
+            .read_cpu(&slot.ring, thread.control, false, ticks);
         thread.ring.enter(&slot.ring, call, site, ticks);
         if is_needed && call.signature().action == action::BOUNDARY {
             memory::ring_bell();
@@ -230,7 +235,10 @@ extern "C" fn close_timed(thread: &Thread, frame: &Frame, result: i32) -> i32 {
 #[inline(always)]
 fn write_exit(thread: &Thread, call: Call, (result, volume): (i32, Volume), ticks: u64) {
     let ring = &thread.rows.slot.ring;
-    let shape = match call.handle(A::Comm) {
+    if call.is(traits::HAS_PARTNERS) && result == 0 {
+        write_partners(thread, call);
+    }
+    let shape = match call.communicator() {
         Some(handle) if result == 0 => {
             let (shape, is_first) = thread.communicators.announce(handle);
             if is_first {
@@ -242,9 +250,26 @@ fn write_exit(thread: &Thread, call: Call, (result, volume): (i32, Volume), tick
         None => Shape::UNKNOWN,
     };
     thread.ring.exit(ring, call, (result, volume, shape), ticks);
+    thread.ring.read_cpu(ring, thread.control, true, ticks);
     if call.signature().action == action::BOUNDARY {
         memory::ring_bell();
     }
+}
+
+/// The counting has listed a neighbourhood collective's.
+#[inline(never)]
+fn write_partners(thread: &Thread, call: Call) {
+    if let Some((group, window)) = call.handle(A::Group).zip(call.communicator()) {
+        match mpi::ranks_in_window(group, window, &mut [0; MAX_NEIGHBOURS]) {
+            Some(ranks) => thread
+                .partners
+                .set(ranks.iter().copied().map(Partner::in_group)),
+            None => thread.partners.clear(),
+        }
+    }
+    thread
+        .ring
+        .partners(&thread.rows.slot.ring, &thread.partners);
 }
 
 #[inline(always)]

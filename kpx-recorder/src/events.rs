@@ -2,20 +2,21 @@
 
 use core::cell::Cell;
 use core::mem::offset_of;
-use core::sync::atomic::Ordering::{Acquire, Release};
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use kpx_common::calls::{Argument as A, Volume};
 use kpx_common::capture::MAX_ARGUMENTS;
 use kpx_common::events::{STATUS_WORDS, UNKNOWN_BYTES, slot};
-use kpx_common::handles::{CONTEXT_FIELDS, Shape};
-use kpx_common::recorder::Site;
+use kpx_common::handles::{CONTEXT_FIELDS, Shape, WINDOW};
 use kpx_common::recorder::ring::{
-    ARRAY_WORDS, CALL_WORDS, Enter, Exit, Header, MOST_MEMBERS, Ring, WORDS, kind,
+    ARRAY_WORDS, CALL_WORDS, CpuReading, Enter, Exit, Header, MOST_MEMBERS, Ring, WORDS, kind,
 };
 use kpx_common::recorder::table::traits;
+use kpx_common::recorder::{Control, Site};
 
 use crate::call::Call;
-use crate::{communicators, memory};
+use crate::partners::Partners;
+use crate::{communicators, memory, system};
 
 /// The tracer is woken when so much is waiting, so one wake-up serves all threads.
 const WORDS_PER_BELL: u64 = WORDS as u64 / 8;
@@ -29,6 +30,8 @@ pub struct RingWriter {
     written: Cell<u64>,
     /// Up to here a call may begin without a look at the tracer's position.
     free_until: Cell<u64>,
+    /// Of the last entry or exit, while CPU times are wanted.
+    last_ticks: Cell<u64>,
 }
 
 impl RingWriter {
@@ -157,6 +160,34 @@ impl RingWriter {
         );
     }
 
+    #[inline(always)]
+    pub fn read_cpu(&self, ring: &Ring, control: &Control, is_exit: bool, ticks: u64) {
+        let least = control.cpu_reading_ticks.load(Relaxed);
+        if least != 0 && ticks.wrapping_sub(self.last_ticks.replace(ticks)) >= least {
+            self.put_cpu_reading(ring, is_exit, ticks);
+        }
+    }
+
+    #[cold]
+    fn put_cpu_reading(&self, ring: &Ring, is_exit: bool, ticks: u64) {
+        if let Some([cpu_ns, sleeps]) = system::cpu_use() {
+            let reading = self.next::<CpuReading>(ring);
+            // SAFETY: as `next` says.
+            unsafe { ((*reading).cpu_ns, (*reading).sleeps) = (cpu_ns, sleeps) };
+            self.put(
+                ring,
+                kind::CPU_READING,
+                is_exit.into(),
+                ticks,
+                size_of::<CpuReading>(),
+            );
+        }
+    }
+
+    pub fn partners(&self, ring: &Ring, partners: &Partners) {
+        self.put_array(ring, kind::ARRAY, slot::PARTNERS, partners.words());
+    }
+
     #[cold]
     pub fn members(&self, ring: &Ring, call: Call, handle: u64, shape: Shape) {
         const HEAD: usize = 2 + CONTEXT_FIELDS / 2;
@@ -164,7 +195,9 @@ impl RingWriter {
         (words[0], words[1]) = (handle as i32, (handle >> 32) as i32);
         // SAFETY: the handle is valid, and MPI_Comm_rank follows the same pointers to just beyond these fields.
         let read = |address| Some(unsafe { (address as *const u64).read_unaligned() });
-        let fields = call.settings.layout.fields_ahead_of_rank(handle, &read);
+        let fields = (handle & WINDOW == 0)
+            .then(|| call.settings.layout.fields_ahead_of_rank(handle, &read))
+            .flatten();
         words[2..HEAD].copy_from_slice(&bytemuck::cast::<_, [i32; HEAD - 2]>(
             fields.unwrap_or_default(),
         ));

@@ -15,6 +15,7 @@ mod events;
 mod memory;
 mod mpi;
 mod objects;
+mod partners;
 mod polls;
 mod redirect;
 mod repeats;

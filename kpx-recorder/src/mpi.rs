@@ -3,7 +3,8 @@
 
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use kpx_common::handles::Shape;
+use kpx_common::capture::MAX_NEIGHBOURS;
+use kpx_common::handles::{Shape, WINDOW};
 use kpx_common::recorder::Settings;
 
 use crate::objects::Object;
@@ -25,13 +26,18 @@ queries! {
     RemoteSize "Comm_remote_size",
     Group "Comm_group",
     RemoteGroup "Comm_remote_group",
+    WindowGroup "Win_get_group",
+    GroupRank "Group_rank",
+    GroupSize "Group_size",
     Translate "Group_translate_ranks",
     FreeGroup "Group_free",
     Topology "Topo_test",
     Dimensions "Cartdim_get",
     Shift "Cart_shift",
     GraphNeighbours "Graph_neighbors_count",
+    GraphRanks "Graph_neighbors",
     DistributedNeighbours "Dist_graph_neighbors_count",
+    DistributedRanks "Dist_graph_neighbors",
 }
 
 static ADDRESSES: [AtomicU64; NAMES.len()] = [const { AtomicU64::new(0) }; NAMES.len()];
@@ -57,13 +63,12 @@ fn ask<const ANSWERS: usize>(query: Query, given: &[u64]) -> Option<[u64; ANSWER
     let mut answers = [0_u64; ANSWERS];
     let mut words =
         (given.iter().copied()).chain(answers.iter_mut().map(|it| core::ptr::from_mut(it) as u64));
-    let [a, b, c, d, e] = core::array::from_fn(|_| words.next().unwrap_or(0));
-    // SAFETY: each query takes at most five integers or pointers, as its caller gives them, and ignores the
-    // other registers.
+    let [a, b, c, d, e, f, g] = core::array::from_fn(|_| words.next().unwrap_or(0));
+    // SAFETY: each query takes at most seven integers or pointers, as its caller gives them, and ignores the rest.
     let result = unsafe {
-        core::mem::transmute::<u64, extern "C" fn(u64, u64, u64, u64, u64) -> i32>(address)(
-            a, b, c, d, e,
-        )
+        core::mem::transmute::<u64, extern "C" fn(u64, u64, u64, u64, u64, u64, u64) -> i32>(
+            address,
+        )(a, b, c, d, e, f, g)
     };
     (result == 0).then_some(answers)
 }
@@ -77,7 +82,44 @@ pub fn datatype_size(datatype: u64) -> Option<u64> {
     u64::try_from(bytes as i64).ok()
 }
 
+/// Lends the group of a communicator or a window.
+fn with_group<T>(handle: u64, is_remote: bool, work: impl FnOnce(u64) -> Option<T>) -> Option<T> {
+    let query = match is_remote {
+        _ if handle & WINDOW != 0 => Query::WindowGroup,
+        true => Query::RemoteGroup,
+        false => Query::Group,
+    };
+    let [mut group] = ask(query, &[handle & !WINDOW])?;
+    let result = work(group);
+    ask::<0>(Query::FreeGroup, &[&raw mut group as u64]);
+    result
+}
+
+fn translate(group: u64, ranks: &[i32], other: u64, to: &mut [i32]) -> Option<()> {
+    let (count, to) = (ranks.len(), to.get_mut(..ranks.len())?);
+    ask::<0>(
+        Query::Translate,
+        &[
+            group,
+            count as u64,
+            ranks.as_ptr() as u64,
+            other,
+            to.as_mut_ptr() as u64,
+        ],
+    )
+    .map(drop)
+}
+
 pub fn shape(communicator: u64) -> Option<Shape> {
+    if communicator & WINDOW != 0 {
+        return with_group(communicator, false, |group| {
+            Some(Shape {
+                rank: number(Query::GroupRank, &[group])?,
+                size: number(Query::GroupSize, &[group])?,
+                remote_size: 0,
+            })
+        });
+    }
     let of = |query| number(query, &[communicator]);
     Some(Shape {
         rank: of(Query::Rank)?,
@@ -98,46 +140,69 @@ pub fn world_ranks(
     to: &mut [i32],
     settings: &Settings,
 ) -> Option<()> {
-    (number(Query::Initialized, &[])? != 0 && ranks.len() <= to.len()).then_some(())?;
-    let [group] = ask(
-        if is_remote {
-            Query::RemoteGroup
-        } else {
-            Query::Group
-        },
-        &[communicator],
-    )?;
-    let world = ask(Query::Group, &[settings.comm_world]).map(|[it]| it);
-    let (count, from, to) = (
-        ranks.len() as u64,
-        ranks.as_ptr() as u64,
-        to.as_mut_ptr() as u64,
-    );
-    let done = world.and_then(|world| ask::<0>(Query::Translate, &[group, count, from, world, to]));
-    for mut group in world.into_iter().chain([group]) {
-        ask::<0>(Query::FreeGroup, &[&raw mut group as u64]);
-    }
-    done.map(drop)
+    (number(Query::Initialized, &[])? != 0).then_some(())?;
+    with_group(communicator, is_remote, |group| {
+        with_group(settings.comm_world, false, |world| {
+            translate(group, ranks, world, to)
+        })
+    })
 }
 
-/// How many sources and destinations there are, and a bit for each that would lie past the edge of a grid.
-pub fn neighbours(communicator: u64, rank: i32, settings: &Settings) -> Option<([u64; 2], u64)> {
-    let [grid, graph] = settings.topologies;
-    match number(Query::Topology, &[communicator])? {
+/// The ranks that a group's members have in a window.
+pub fn ranks_in_window(group: u64, window: u64, to: &mut [i32; MAX_NEIGHBOURS]) -> Option<&[i32]> {
+    let all: [i32; MAX_NEIGHBOURS] = core::array::from_fn(|it| it as i32);
+    let ranks = all.get(..number(Query::GroupSize, &[group])? as usize)?;
+    with_group(window, false, |whole| translate(group, ranks, whole, to))?;
+    to.get(..ranks.len())
+}
+
+/// Returns how many sources and destinations there are, and fills in their ranks if both fit. One past the edge
+/// of a grid is negative.
+pub fn neighbours(
+    communicator: u64,
+    rank: i32,
+    to: &mut [[i32; MAX_NEIGHBOURS]; 2],
+    settings: &Settings,
+) -> Option<[usize; 2]> {
+    let ([grid, graph], [sources, destinations]) = (settings.topologies, to);
+    let counts = match number(Query::Topology, &[communicator])? {
         kind if kind == grid => {
-            let (dimensions, mut missing) = (number(Query::Dimensions, &[communicator])? as u64, 0);
-            for dimension in 0..dimensions {
-                let [lower, upper] = ask(Query::Shift, &[communicator, dimension, 1])?
-                    .map(|it| u64::from((it as i32) < 0));
-                missing |= (lower | upper << 1).checked_shl(2 * dimension as u32)?;
+            let dimensions = number(Query::Dimensions, &[communicator])? as usize;
+            for (dimension, pair) in (0..).zip(sources.get_mut(..2 * dimensions)?.as_chunks_mut().0)
+            {
+                *pair = ask::<2>(Query::Shift, &[communicator, dimension, 1])?.map(|it| it as i32);
             }
-            Some(([2 * dimensions; 2], missing))
+            [2 * dimensions; 2]
         }
-        kind if kind == graph => Some((
-            [number(Query::GraphNeighbours, &[communicator, rank as u64])? as u64; 2],
-            0,
-        )),
-        _ => ask(Query::DistributedNeighbours, &[communicator])
-            .map(|[sources, destinations, _]| ([sources, destinations], 0)),
-    }
+        kind if kind == graph => {
+            let count = number(Query::GraphNeighbours, &[communicator, rank as u64])? as usize;
+            if (1..=MAX_NEIGHBOURS).contains(&count) {
+                ask::<0>(
+                    Query::GraphRanks,
+                    &[
+                        communicator,
+                        rank as u64,
+                        count as u64,
+                        sources.as_mut_ptr() as u64,
+                    ],
+                )?;
+            }
+            [count; 2]
+        }
+        _ => {
+            let [inwards, outwards, _] = ask(Query::DistributedNeighbours, &[communicator])?;
+            if inwards.max(outwards) <= MAX_NEIGHBOURS as u64 {
+                let mut weights = [0_i32; MAX_NEIGHBOURS];
+                let [from, to, weights] =
+                    [sources, destinations, &mut weights].map(|it| it.as_mut_ptr() as u64);
+                ask::<0>(
+                    Query::DistributedRanks,
+                    &[communicator, inwards, from, weights, outwards, to, weights],
+                )?;
+            }
+            return Some([inwards as usize, outwards as usize]);
+        }
+    };
+    *destinations = *sources;
+    Some(counts)
 }

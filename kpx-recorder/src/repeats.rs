@@ -62,7 +62,7 @@ pub fn remember(thread: &Thread, call: Call, row: &Row, volume: Volume) -> Optio
     let traffic = || {
         thread.communicators.traffic(
             communicator & settings.handle_mask,
-            peer as i32,
+            (peer as i32, 0),
             &thread.rows,
             settings,
         )

@@ -4,14 +4,16 @@
 //! as libraries reuse handles, and MPI's own rules let one thread at a time work on it.
 
 use core::cell::Cell;
-use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use core::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use kpx_common::calls::Volume;
+use kpx_common::capture::MAX_NEIGHBOURS;
 use kpx_common::recorder::Site;
 
 use crate::rows::hash;
 
 const ENTRIES: usize = 1 << 17;
+const MOST_LISTS: usize = 1024;
 const LONGEST_SEARCH: usize = 32;
 
 /// A receive whose size is known only when it completes.
@@ -36,14 +38,35 @@ pub struct Transfer {
 pub struct Entry {
     handle: AtomicU64,
     pending: Cell<(u32, Receive)>,
-    /// With the world rank that it sends to, if it does.
-    persistent: Cell<(u32, Transfer, Option<i32>)>,
+    persistent: Cell<(u32, Transfer, Destination)>,
+    /// From 1, the place of the list that is its own for good.
+    list: Cell<usize>,
 }
+
+/// Where a persistent request sends to.
+#[derive(Clone, Copy)]
+#[repr(u8)]
+pub enum Destination {
+    Nobody,
+    WorldRank(i32),
+    /// So many of its list.
+    Neighbours(usize),
+}
+
+/// World ranks, and the bytes for each.
+struct Neighbours([Cell<(i32, u64)>; MAX_NEIGHBOURS]);
+
+// SAFETY: it belongs to one entry.
+unsafe impl Sync for Neighbours {}
+
+// SAFETY: zeroes are valid in integers.
+static LISTS: [Neighbours; MOST_LISTS] = unsafe { core::mem::zeroed() };
+static LISTS_USED: AtomicUsize = AtomicUsize::new(0);
 
 // SAFETY: the handle is atomic, and the cells belong to the one thread that has the request.
 unsafe impl Sync for Entry {}
 
-// SAFETY: zeroes are valid in integers, booleans, and the options of integers.
+// SAFETY: zeroes are valid in integers, booleans, the options of integers, and as `Nobody`.
 static TABLE: [Entry; ENTRIES] = unsafe { core::mem::zeroed() };
 
 #[inline(always)]
@@ -94,11 +117,19 @@ impl Entry {
         })
     }
 
-    pub fn prepare(&self, waking: u32, transfer: Transfer, destination: Option<i32>) {
+    pub fn prepare(&self, waking: u32, transfer: Transfer, destination: Destination) {
         self.persistent.set((waking, transfer, destination));
     }
 
-    pub fn persistent(&self, waking: u32) -> Option<(Transfer, Option<i32>)> {
+    /// Empty if there is none left.
+    pub fn neighbours(&self) -> &'static [Cell<(i32, u64)>] {
+        if self.list.get() == 0 {
+            self.list.set(LISTS_USED.fetch_add(1, Relaxed) + 1);
+        }
+        LISTS.get(self.list.get() - 1).map_or(&[], |it| &it.0)
+    }
+
+    pub fn persistent(&self, waking: u32) -> Option<(Transfer, Destination)> {
         let (since, transfer, destination) = self.persistent.get();
         (since == waking).then_some((transfer, destination))
     }

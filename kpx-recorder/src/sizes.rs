@@ -2,13 +2,15 @@
 
 use core::cell::Cell;
 
-use kpx_common::calls::{Argument as A, Blocks, Collective, Pattern, Volume};
+use kpx_common::calls::{Argument as A, Blocks, Collective, Partner, Pattern, Volume};
+use kpx_common::capture::MAX_NEIGHBOURS;
 use kpx_common::handles::{Shape, integer, standard};
 use kpx_common::recorder::Settings;
 use kpx_common::recorder::table::{action, traits};
 
 use crate::call::Call;
 use crate::mpi;
+use crate::partners::Partners;
 use crate::rows::hash;
 
 const KNOWN_DATATYPES: usize = 32;
@@ -172,28 +174,42 @@ pub fn of_transfer(call: Call, sizes: &DatatypeSizes) -> Volume {
 
 pub fn of_collective(call: Call, shape: Shape, sizes: &DatatypeSizes) -> Option<Volume> {
     let [send, receive] = sides(call, sizes, shape.rank);
-    let pattern = *Pattern::ALL.get(usize::from(call.signature().pattern))?;
-    if !matches!(pattern, Pattern::NeighbourGather | Pattern::NeighbourToAll) {
-        let root = call.int(A::Root).map(|root| (root, call.settings.root));
-        let leaves_out_first = call.is(traits::LEAVES_OUT_FIRST);
-        return Some(
-            Collective {
-                pattern,
-                shape,
-                root,
-                leaves_out_first,
-            }
-            .volume(&send, &receive),
-        );
+    let collective = Collective {
+        pattern: *Pattern::ALL.get(usize::from(call.signature().pattern))?,
+        shape,
+        root: call.int(A::Root).map(|root| (root, call.settings.root)),
+        leaves_out_first: call.is(traits::LEAVES_OUT_FIRST),
+    };
+    Some(collective.volume(&send, &receive))
+}
+
+/// Lists the neighbours too.
+#[inline(never)]
+pub fn among_neighbours(
+    call: Call,
+    shape: Shape,
+    sizes: &DatatypeSizes,
+    partners: &Partners,
+) -> Option<Volume> {
+    let [send, receive] = sides(call, sizes, shape.rank);
+    let mut ranks = [[0; MAX_NEIGHBOURS]; 2];
+    let [sources, destinations] =
+        mpi::neighbours(call.handle(A::Comm)?, shape.rank, &mut ranks, call.settings)?;
+    if let Some(lists) = ranks[0].get(..sources).zip(ranks[1].get(..destinations)) {
+        partners.set(Partner::among_neighbours(
+            lists.into(),
+            |is_source, place| match if is_source { &receive } else { &send } {
+                side if side.is_vector() => side.entry(place),
+                side => side.block(),
+            },
+        ));
     }
-    let ([sources, destinations], missing) =
-        mpi::neighbours(call.handle(A::Comm)?, shape.rank, call.settings)?;
+    let missing = (ranks[0].iter().rev()).fold(0, |bits, &it| bits << 1 | u64::from(it < 0));
     Some(Volume {
-        sent: if pattern == Pattern::NeighbourGather {
-            send.block()
-        } else {
-            send.blocks(destinations, missing)
+        sent: match call.signature().pattern == Pattern::NeighbourGather as u8 {
+            true => send.block(),
+            false => send.blocks(destinations as u64, missing),
         },
-        received: receive.blocks(sources, missing),
+        received: receive.blocks(sources as u64, missing),
     })
 }

@@ -23,7 +23,9 @@ pub mod number {
     pub const FCNTL: usize = 72;
     pub const FTRUNCATE: usize = 77;
     pub const GETRLIMIT: usize = 97;
+    pub const GETRUSAGE: usize = 98;
     pub const GETTID: usize = 186;
+    pub const CLOCK_GETTIME: usize = 228;
     pub const TGKILL: usize = 234;
     pub const PIPE2: usize = 293;
     pub const MEMFD_CREATE: usize = 319;
@@ -82,6 +84,27 @@ pub fn map<T>(file: Option<(usize, usize)>) -> Option<*mut T> {
         call(number::MADVISE, [address, size_of::<T>(), DO_NOT_DUMP]).ok();
         Some(address as *mut T)
     }
+}
+
+/// The thread's CPU time, and how often it has blocked.
+pub fn cpu_use() -> Option<[u64; 2]> {
+    const THREADS_CLOCK: usize = 3;
+    const THREADS_USAGE: usize = 1;
+    const VOLUNTARY_SWITCHES: usize = 16;
+    let (mut time, mut usage) = ([0_u64; 2], [0_u64; 18]);
+    // SAFETY: the arrays have the layouts of a `timespec` and an `rusage`.
+    unsafe {
+        call(
+            number::CLOCK_GETTIME,
+            [THREADS_CLOCK, &raw mut time as usize],
+        )
+        .ok()?;
+        call(number::GETRUSAGE, [THREADS_USAGE, &raw mut usage as usize]).ok()?;
+    }
+    Some([
+        time[0].wrapping_mul(1_000_000_000).wrapping_add(time[1]),
+        usage[VOLUNTARY_SWITCHES],
+    ])
 }
 
 /// The cycle counter, or nanoseconds.

@@ -10,6 +10,7 @@ use kpx_common::recorder::{Control, SLOTS, Settings, Site, row};
 use crate::callers::Callers;
 use crate::communicators::Communicators;
 use crate::events::RingWriter;
+use crate::partners::Partners;
 use crate::polls::Polls;
 use crate::repeats::Repeats;
 use crate::rows::Rows;
@@ -51,6 +52,7 @@ pub struct Thread {
     pub rows: Rows,
     pub communicators: Communicators,
     pub callers: Callers,
+    pub partners: Partners,
     /// The open call's, from before it overwrote them.
     pub handle_words: [Cell<u32>; 2 * MOST_HANDLES],
 }

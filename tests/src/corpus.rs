@@ -4,6 +4,7 @@ mod case;
 mod inputs;
 mod timers;
 
+use std::ffi::OsString;
 use std::process::Command;
 use std::thread::sleep;
 use std::time::Duration;
@@ -15,7 +16,7 @@ pub use inputs::{hpcc_input, prepare_gromacs};
 pub use timers::TimedPart;
 
 /// Past `MPI_Init`, and early enough for the shortest run.
-const LATE: Duration = Duration::from_millis(900);
+pub const LATE: Duration = Duration::from_millis(900);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Start {
@@ -45,6 +46,15 @@ impl Case {
             command.env("OMPI_MCA_hwloc_base_binding_policy", "none");
         }
         command
+    }
+
+    /// The same for any launcher: the words that follow `env`, with one thread a rank.
+    pub fn words(self, stage: &Stage) -> Vec<OsString> {
+        let threads = ["OMP_NUM_THREADS=1", "OPENBLAS_NUM_THREADS=1"].map(OsString::from);
+        threads
+            .into_iter()
+            .chain(inputs::prepare(self, stage))
+            .collect()
     }
 
     #[track_caller]

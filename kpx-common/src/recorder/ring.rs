@@ -39,6 +39,8 @@ pub mod kind {
     pub const MEMBERS: u8 = 4;
     /// The ring is full. Calls have no events until it has been read to its end.
     pub const FULL: u8 = 5;
+    /// With a `subject` of 1 it follows an exit, and else it precedes an entry.
+    pub const CPU_READING: u8 = 6;
 }
 
 #[repr(C)]
@@ -51,6 +53,15 @@ pub struct Header {
     pub subject: u16,
     pub tid: u32,
     pub ticks: u64,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct CpuReading {
+    pub header: Header,
+    pub cpu_ns: u64,
+    /// How often the thread has blocked.
+    pub sleeps: u64,
 }
 
 /// Written without the arguments that are of no interest.

@@ -7,8 +7,8 @@ use kpx_common::recorder::table::{action, traits};
 use kpx_common::recorder::{Row, row};
 use kpx_common::status::Status;
 
+use super::traffic::{self, add_message};
 use crate::call::Call;
-use crate::communicators::traffic_to;
 use crate::requests::{self, Receive, Transfer};
 use crate::rows::{add, size_class};
 use crate::sizes;
@@ -57,7 +57,7 @@ fn send(thread: &Thread, call: Call) -> (&'static Row, Volume) {
     if has_peer {
         let traffic = (thread.communicators).traffic(
             communicator & settings.handle_mask,
-            *peer as i32,
+            (*peer as i32, 0),
             &thread.rows,
             settings,
         );
@@ -81,6 +81,22 @@ fn count_other(thread: &Thread, call: Call) -> (&'static Row, Volume) {
         action::RECEIVE => return receive(thread, call),
         action::SEND | action::MESSAGE | action::ONE_SIDED | action::FILE => {
             return transfer(thread, call, sizes::of_transfer(call, &thread.sizes));
+        }
+        action::COLLECTIVE if call.is(traits::HAS_PARTNERS) => {
+            thread.partners.clear();
+            let of = |handle| {
+                sizes::among_neighbours(
+                    call,
+                    thread.communicators.shape(handle),
+                    &thread.sizes,
+                    &thread.partners,
+                )
+            };
+            return transfer(
+                thread,
+                call,
+                call.handle(A::Comm).and_then(of).unwrap_or(Volume::UNKNOWN),
+            );
         }
         action::COLLECTIVE => {
             let of = |handle| {
@@ -169,52 +185,15 @@ fn transfer(thread: &Thread, call: Call, mut volume: Volume) -> (&'static Row, V
         sends: call.is(traits::SENDS),
         receives: call.is(traits::RECEIVES) && has_sender,
     };
-    let is_message = matches!(call.signature().action, action::SEND | action::MESSAGE);
-    let (peer, request) = (
-        call.int(A::Dest).filter(|&it| is_message && it >= 0),
-        call.handle_at(A::HandleOut, 0),
-    );
-    let communicator = call.handle(A::Comm).unwrap_or(0);
-    let world_rank = |peer| {
-        thread
-            .communicators
-            .world_rank(communicator, peer, call.settings)
-    };
+    let request = call.handle_at(A::HandleOut, 0);
     if call.is(traits::PERSISTENT) {
         request
             .and_then(requests::add)
-            .inspect(|it| it.prepare(thread.waking.get(), transfer, peer.map(world_rank)));
+            .inspect(|it| traffic::prepare(thread, call, it, transfer));
         return (site_row(thread, call, 0), volume);
     }
-    match (peer, volume.sent) {
-        (Some(peer), Some(bytes)) => add_message(
-            thread
-                .communicators
-                .traffic(communicator, peer, &thread.rows, call.settings),
-            bytes,
-        ),
-        (Some(peer), None) => send_to(thread, world_rank(peer), None),
-        (None, _) => {}
-    }
+    traffic::count(thread, call, volume);
     (post(thread, call, transfer, request), volume)
-}
-
-#[inline(always)]
-fn add_message(traffic: &Row, bytes: u64) {
-    add(&traffic.calls, 1);
-    add(&traffic.bytes_sent, bytes);
-}
-
-fn send_to(thread: &Thread, world_rank: i32, bytes: Option<u64>) {
-    let more_kind = if bytes.is_none() {
-        row::SENT_UNKNOWN
-    } else {
-        0
-    };
-    add_message(
-        traffic_to(&thread.rows, world_rank, more_kind),
-        bytes.unwrap_or(0),
-    );
 }
 
 /// Counts what is known when an operation begins.
@@ -288,9 +267,10 @@ fn arrive(thread: &Thread, receive: &Receive, status: Option<Status>) -> Option<
 
 fn start(thread: &Thread, call: Call) {
     for handle in (0..call.length()).map(|it| thread.handle(it)) {
-        match requests::find(handle).and_then(|it| it.persistent(thread.waking.get())) {
-            Some((transfer, destination)) => {
-                destination.inspect(|&it| send_to(thread, it, transfer.volume.sent));
+        match requests::find(handle).and_then(|it| Some((it, it.persistent(thread.waking.get())?)))
+        {
+            Some((entry, (transfer, destination))) => {
+                traffic::start(thread, entry, destination, transfer.volume.sent);
                 post(thread, call, transfer, Some(handle));
             }
             None => {

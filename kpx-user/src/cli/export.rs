@@ -135,7 +135,7 @@ fn write_simgrid(
         run.trace.threaded_ranks().is_empty(),
         "several threads of a rank call MPI, which SimGrid's traces cannot express; export perfetto or otf2"
     );
-    for caveat in caveats::of_recording(&run) {
+    for caveat in caveats::of_recording(&run, false) {
         say(&match caveat.kind {
             caveats::CaveatKind::Coverage => format!(
                 "warning: the trace holds {} of the run; trace with --exact for all",

@@ -3,10 +3,11 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
 use kpx_analysis::platform::quantity::{Bandwidth, Factor, Time};
 use kpx_analysis::platform::{self, NOMINAL, Placement};
+use kpx_analysis::predict::ranks::predict_ranks;
 use kpx_analysis::predict::{PlatformOverrides, RecordedRun, predict};
 
 use super::output::{self, Format};
@@ -35,6 +36,12 @@ pub struct Options {
     /// Fill one host after another, or deal the ranks out in turn
     #[arg(long, value_enum)]
     placement: Option<Placement>,
+    /// Predict these rank counts, from runs at three or more others; each REC is then one run
+    #[arg(long, value_name = "N", num_args = 1.., value_delimiter = ',', value_parser = clap::value_parser!(u32).range(1..))]
+    ranks: Vec<u32>,
+    /// Give every rank a core of its own, whatever it had in the recording
+    #[arg(long)]
+    dedicated: bool,
     /// Leave out the curves and the tolerated latency, which take most of the time
     #[arg(long)]
     no_curves: bool,
@@ -50,6 +57,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         cpu_speed: options.cpu_speed.map(|it| it.0),
         ranks_per_host: options.ranks_per_host,
         placement: options.placement,
+        is_dedicated: options.dedicated,
     };
     let mut names = options.platform.clone();
     if names.is_empty()
@@ -62,6 +70,21 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         names.extend(NOMINAL.map(|it| it.0.into()));
     }
     let platforms = platform::load_all(&names)?;
+    if !options.ranks.is_empty() {
+        let run = |path: &PathBuf| {
+            replayable(&Recordings::find(std::slice::from_ref(path))?)
+                .with_context(|| path.display().to_string())
+        };
+        let runs = options.recordings.iter().map(run).collect::<Result<_>>()?;
+        let prediction = predict_ranks(runs, &options.ranks, &platforms, &changes)?;
+        output::print(
+            &prediction,
+            options.format,
+            kpx_render::predict_ranks::document,
+            std::io::stdout().lock(),
+        )?;
+        return Ok(ExitCode::SUCCESS);
+    }
     let run = replayable(&Recordings::find(&options.recordings)?)?;
     let prediction = predict(&run, &platforms, &changes, !options.no_curves);
     output::print(

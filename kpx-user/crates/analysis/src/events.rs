@@ -4,6 +4,7 @@
 //! and which ends with all the names. The second hands out the events.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use kpx_records::{Absence, Calls, Content, Timeline};
 use rustc_hash::FxHashMap;
@@ -11,8 +12,9 @@ use rustc_hash::FxHashMap;
 use crate::catalog::Catalog;
 use crate::fold::AnalysisState;
 use crate::probe_coverage;
-use crate::ranks::ranks;
+use crate::ranks::{RankTotals, ranks};
 use crate::waits::call_cursor::{self, CallCursor, CallRow, LATEST_NS, RequestRow};
+use crate::waits::communicator::ResolvedCommunicator;
 use crate::waits::event_log::{EventLog, Message, PathPiece, Wait};
 use crate::window::Window;
 
@@ -39,9 +41,18 @@ pub enum Event<'a> {
     },
 }
 
+pub struct Group {
+    /// As a message's `communicator`.
+    pub number: u32,
+    /// Of its ranks, in the report.
+    pub places: Vec<u32>,
+}
+
 pub struct CallEvent<'a> {
     pub track: u32,
     pub row: CallRow,
+    /// Its communicator, window or file, if all the members are known.
+    pub group: Option<&'a Group>,
     /// Places among the messages.
     pub sent: &'a [u32],
     pub received: &'a [u32],
@@ -82,6 +93,8 @@ pub struct EventReader {
     /// By process id and tid.
     tracks: FxHashMap<(u32, u32), u32>,
     unclaimed: Vec<UnclaimedEvents>,
+    /// By process id and its id for the communicator.
+    groups: FxHashMap<(u32, u32), Arc<Group>>,
 }
 
 /// Has the messages and waits of a span kept, and of no more than its first `most` or so.
@@ -148,8 +161,37 @@ pub fn events(analysis: &AnalysisState, mut event_log: EventLog) -> (EventIndex<
     let events = EventReader {
         tracks: numbers,
         unclaimed,
+        groups: groups(analysis, &totals),
     };
     (event_index, events)
+}
+
+fn groups(analysis: &AnalysisState, ranks: &[RankTotals]) -> FxHashMap<(u32, u32), Arc<Group>> {
+    let (processes, mut by_identity) = (&analysis.waits.processes, FxHashMap::default());
+    let places = FxHashMap::from_iter(ranks.iter().map(|it| it.process.record.id).zip(0..));
+    let kept = analysis.waits.matcher.communicators.kept.iter().flatten();
+    let group = |(&(index, id), resolved): (&(u32, u32), &ResolvedCommunicator)| {
+        let (process, identity) = (&processes.list[index as usize], resolved.identity?);
+        let place = |rank| {
+            let member = processes
+                .directory
+                .find(process.job, resolved.world_rank(rank)?)?;
+            places.get(&processes.list[member as usize].id).copied()
+        };
+        let group = by_identity.entry(identity).or_insert_with(|| {
+            let places: Vec<u32> = (0..resolved.size as i32)
+                .map(place)
+                .collect::<Option<_>>()?;
+            let number = if resolved.is_world && places.len() == ranks.len() {
+                0
+            } else {
+                identity.number()
+            };
+            (resolved.remote_size == 0).then(|| Arc::new(Group { number, places }))
+        });
+        Some(((process.id, id), group.clone()?))
+    };
+    kept.filter_map(group).collect()
 }
 
 fn unseen_ns(analysis: &AnalysisState, window: Window) -> Vec<Range<u64>> {
@@ -247,6 +289,7 @@ impl EventReader {
             return;
         };
         let unclaimed = &mut self.unclaimed[track as usize];
+        let process = calls.process;
         unclaimed.cursor.push(calls);
         let (mut changes, mut waits) = (Vec::new(), Vec::new());
         let (mut sent, mut received, mut posted) = (Vec::new(), Vec::new(), Vec::new());
@@ -283,6 +326,10 @@ impl EventReader {
             put(Event::Call(CallEvent {
                 track,
                 row,
+                group: self
+                    .groups
+                    .get(&(process, row.communicator))
+                    .map(|it| &**it),
                 sent: &sent,
                 received: &received,
                 posted: &posted,

@@ -29,6 +29,7 @@ use crate::site_totals::SiteTotals;
 use crate::small_map::SmallMap;
 use crate::thread_totals::ThreadTotals;
 use crate::waits::WaitAnalyzer;
+use crate::waits::processes::Route;
 
 /// A real process makes five marks; a script may exec one program after another.
 const MOST_SEGMENTS: usize = 64;
@@ -66,8 +67,8 @@ pub struct ProcessTotals {
     pub extrapolation: Option<Box<Extrapolation<u32>>>,
     pub hits: BTreeMap<u32, u64>,
     pub lost_events: u64,
-    /// These three are the recorder's. The traffic is by world rank.
-    pub traffic: BTreeMap<Option<u32>, kpx_records::Traffic>,
+    /// These three are the recorder's.
+    pub(crate) traffic: BTreeMap<Route, kpx_records::Traffic>,
     pub unknown_starts: u64,
     lost_counts: bool,
     /// By region.
@@ -192,7 +193,8 @@ impl ProcessTotals {
             };
         }
         self.unknown_starts = self.unknown_starts.saturating_add(interval.unknown_starts);
-        for more in &interval.traffic {
+        let fetched = interval.fetched.iter().map(|it| (it, true));
+        for (more, is_fetched) in interval.traffic.iter().map(|it| (it, false)).chain(fetched) {
             let add = |it: &mut kpx_records::Traffic| {
                 it.messages = it.messages.saturating_add(more.messages);
                 it.bytes = it
@@ -201,7 +203,10 @@ impl ProcessTotals {
                     .map(|(own, more)| own.saturating_add(more));
             };
             self.traffic
-                .entry(more.world_rank)
+                .entry(Route {
+                    world_rank: more.world_rank,
+                    is_fetched,
+                })
                 .and_modify(add)
                 .or_insert(*more);
         }

@@ -3,7 +3,7 @@
 use crate::call_patterns::CallPatternStats;
 use crate::replay_trace::builder::ReplayTraceBuilder;
 use crate::waits::matching::{OperationId, Operations, Side};
-use crate::waits::observer::{CallEnd, CallStart, PostedOperation, ReplayObserver};
+use crate::waits::observer::{Access, CallEnd, CallStart, PostedOperation, ReplayObserver};
 use crate::waits::replay::{Replay, ReplayThread};
 
 #[derive(Clone, Default)]
@@ -48,6 +48,12 @@ impl ReplayObserver for ReplayObservers {
     fn post(&mut self, id: OperationId, operation: PostedOperation) {
         if let Some(trace) = &mut self.trace {
             trace.post(id, operation);
+        }
+    }
+
+    fn access(&mut self, access: Access) {
+        if let Some(trace) = &mut self.trace {
+            trace.access(access);
         }
     }
 

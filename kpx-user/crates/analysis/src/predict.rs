@@ -8,24 +8,30 @@ pub mod algorithms;
 pub mod caveats;
 pub mod curves;
 mod network;
+pub mod ranks;
 mod run;
 mod simulator;
 mod target;
 #[cfg(test)]
 mod tests;
+mod variation;
 
+use kpx_records::parallel;
 use serde::Serialize;
 
 use self::caveats::{Caveat, CaveatKind};
 use self::curves::Curves;
 pub use self::run::RecordedRun;
+use self::run::RunTiming;
 pub use self::target::PlatformOverrides;
 use self::target::{RelativeSpeed, TargetSystem};
 use crate::platform::{Link, Platform};
 use crate::report::SCHEMA;
 
-/// Two runs on one machine differ by this much, however good the model is.
-const LEAST_COMPUTE_ERROR: f64 = 0.03;
+/// Two runs on one machine differ by this much, however steady each is.
+const LEAST_VARIATION: f64 = 0.02;
+/// Standard deviations of the difference between two runs that hold nine in ten.
+const DEVIATIONS: f64 = 1.645 * std::f64::consts::SQRT_2;
 /// The recording's own network is this one, some times slower or faster.
 const FITTED_LATENCY_S: f64 = 1e-6;
 const FITTED_BANDWIDTH: f64 = 5e9;
@@ -42,6 +48,9 @@ pub struct Prediction {
     pub tracing_s: f64,
     pub calls: usize,
     pub coverage: f64,
+    pub dedicated: bool,
+    /// How much the speed of computing varies within the recording.
+    pub variation: f64,
     /// False if any caveat, of the recording or of a platform, is `unsound`.
     pub sound: bool,
     pub caveats: Vec<Caveat>,
@@ -90,7 +99,7 @@ pub fn predict(
     overrides: &PlatformOverrides,
     with_curves: bool,
 ) -> Prediction {
-    let caveats = caveats::of_recording(run);
+    let caveats = caveats::of_recording(run, overrides.is_dedicated);
     let doubt = caveats.iter().map(|it| it.doubt).sum();
     let forecast = |platform| forecast(run, platform, overrides, doubt, with_curves);
     let mut forecasts: Vec<Forecast> = platforms.iter().map(forecast).collect();
@@ -115,6 +124,8 @@ pub fn predict(
         tracing_s: run.tracing_s(),
         calls: run.trace.calls(),
         coverage: run.coverage,
+        dedicated: overrides.is_dedicated,
+        variation: run.variation,
         sound: all.all(|it| !it.unsound),
         caveats,
         platforms: forecasts,
@@ -157,29 +168,22 @@ fn forecast(
 ) -> Forecast {
     let speed = RelativeSpeed::of(&platform.processor, &run.host, overrides);
     let target = run.target(platform, overrides, speed);
-    let timing = run.time(&target);
+    let (timing, time_s) = replay(run, &target);
     let predicted_s = timing.time_s;
-    let extreme = |speed: f64, sign: f64| {
-        let target = TargetSystem {
-            compute: run.untraced / speed * (1.0 + sign * LEAST_COMPUTE_ERROR),
-            preemption: sign.max(0.0),
-            ..target.with_links(|link| link.slowed((1.0 + link.uncertainty.0).powf(sign)))
-        };
-        run.time(&target).time_s
-    };
+    let [below_s, above_s] = margins_s(run, &target, speed, time_s);
     let own_s = run.report.elapsed_s - run.tracing_s();
     let phases = run.report.characterization.iter().flat_map(|it| &it.phases);
     Forecast {
         name: platform.name.clone(),
         predicted_s,
-        low_s: extreme(speed.range[1], -1.0).min(predicted_s) / (1.0 + doubt),
-        high_s: extreme(speed.range[0], 1.0).max(predicted_s) * (1.0 + doubt),
+        low_s: (predicted_s - below_s) / (1.0 + doubt),
+        high_s: (predicted_s + above_s) * (1.0 + doubt),
         nominal: platform.nominal,
         hosts: target.hosts,
         cpu_speed: speed.likely,
         latency_s: target.network().latency.0,
         bandwidth: target.network().bandwidth.0,
-        time_s: breakdown(run, &target, predicted_s),
+        time_s,
         time_per_iteration_s: (phases.take(1).find(|it| it.weight >= 0.9 && own_s > 0.0))
             .map(|it| it.time_per_iteration_s * predicted_s / own_s),
         cost: (platform.price.as_ref())
@@ -190,19 +194,45 @@ fn forecast(
     }
 }
 
-fn breakdown(run: &RecordedRun, target: &TargetSystem, predicted_s: f64) -> Breakdown {
-    let sizeless_s = run.time(&target.without_sizes()).time_s.min(predicted_s);
-    let ideal_s = run.time(&target.ideal()).time_s.min(sizeless_s);
-    let [compute_s, other_s] = run.outside_mpi_s(target);
+fn replay(run: &RecordedRun, target: &TargetSystem) -> (RunTiming, Breakdown) {
+    let simpler = || [target.without_sizes(), target.ideal()].map(|it| run.time(&it).time_s);
+    let (timing, [sizeless_s, ideal_s]) = parallel::join(|| run.time(target), simpler);
+    let sizeless_s = sizeless_s.min(timing.time_s);
+    let ideal_s = ideal_s.min(sizeless_s);
+    let [compute_s, idle_s, preempted_s] = run.outside_mpi_s(target);
     let compute = compute_s.min(ideal_s);
-    let other = other_s.min(ideal_s - compute);
-    Breakdown {
+    let other = (idle_s + preempted_s).min(ideal_s - compute);
+    let breakdown = Breakdown {
         compute,
         other,
         waiting: ideal_s - compute - other,
         latency: sizeless_s - ideal_s,
-        bandwidth: predicted_s - sizeless_s,
-    }
+        bandwidth: timing.time_s - sizeless_s,
+    };
+    (timing, breakdown)
+}
+
+/// How much shorter and how much longer the run may be. The processor, the network and other processes vary apart
+/// from each other.
+fn margins_s(
+    run: &RecordedRun,
+    target: &TargetSystem,
+    speed: RelativeSpeed,
+    parts: Breakdown,
+) -> [f64; 2] {
+    let unsteadiness = 1.0 + DEVIATIONS * run.variation.max(LEAST_VARIATION);
+    let slowness = [
+        speed.likely / speed.range[1] / unsteadiness,
+        speed.likely / speed.range[0] * unsteadiness,
+    ];
+    let link = 1.0 + target.network().uncertainty.0;
+    let [.., preempted_s] = run.outside_mpi_s(target);
+    [(slowness[0], 1.0 / link), (slowness[1], link)].map(|(processor, link)| {
+        let computing_s = (parts.compute + parts.waiting) * (processor - 1.0);
+        computing_s
+            .hypot((parts.latency + parts.bandwidth) * (link - 1.0))
+            .hypot(preempted_s.min(parts.other))
+    })
 }
 
 fn platform_caveats(

@@ -42,6 +42,8 @@ pub struct ThreadTrace {
     pub rank: u32,
     /// Whether the run lasts as long as this thread does.
     pub leads: bool,
+    /// Each one's call and location.
+    pub sites: Vec<[u32; 2]>,
     pub steps: Vec<TraceStep>,
     pub ops: Vec<Op>,
     pub spans: Vec<ThreadSpan>,
@@ -85,12 +87,25 @@ pub struct TraceStep {
     pub before: Burst,
     /// Preempted in the call, once nobody was waited for.
     pub held_s: f32,
-    /// What the call lasts at least, because it did something that cannot be modelled.
+    /// The call's recorded time without its waits, unless it is `Modelled`.
     pub kept_s: f32,
     pub ops: u32,
     /// It called MPI while it computed.
     pub polls: bool,
-    is_opaque: bool,
+    pub own_time: OwnTime,
+    /// Its place among its thread's `sites`.
+    pub site: u16,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum OwnTime {
+    #[default]
+    Modelled,
+    /// It follows the call's waits: making or freeing something, and using a file.
+    Work,
+    Files,
+    /// It may hold waits for partners that are not known.
+    AtLeast,
 }
 
 /// In a step they are in this order, and each has the index of its message or member.
@@ -102,6 +117,8 @@ pub enum OpKind {
     AwaitSend,
     AwaitReceive,
     AwaitCollective,
+    /// The answer to a one-sided access.
+    AwaitTarget,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -122,7 +139,8 @@ impl Op {
             2 => OpKind::Enter,
             3 => OpKind::AwaitSend,
             4 => OpKind::AwaitReceive,
-            _ => OpKind::AwaitCollective,
+            5 => OpKind::AwaitCollective,
+            _ => OpKind::AwaitTarget,
         }
     }
 
@@ -138,6 +156,21 @@ pub enum Protocol {
     Synchronous,
     /// A buffered send, or one whose receive is not in the trace.
     Eager,
+    /// It ends once its receive is posted, whatever the link.
+    AfterPost,
+    /// These are one-sided. The sender is their origin, whichever way the bytes go.
+    Put,
+    Get,
+    SharedLock,
+    ExclusiveLock,
+    Unlock,
+}
+
+impl Protocol {
+    #[inline]
+    pub fn is_one_sided(self) -> bool {
+        self as u8 >= Self::Put as u8
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -148,6 +181,8 @@ pub struct TraceMessage {
     pub receiver: u32,
     pub protocol: Protocol,
     pub is_received: bool,
+    /// Tells a target's locks apart.
+    pub window: u16,
 }
 
 #[derive(Clone, Copy, Default)]

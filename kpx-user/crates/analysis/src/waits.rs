@@ -10,7 +10,7 @@
 //! The two share nothing meanwhile, so no result depends on which is faster.
 
 pub mod call_cursor;
-mod communicator;
+pub(crate) mod communicator;
 pub(crate) mod coverage;
 mod decoder;
 mod directory;
@@ -89,6 +89,7 @@ impl WaitAnalyzer {
     /// Has single events kept from now on.
     pub fn open_event_log(&mut self, event_log: event_log::EventLog) {
         self.replay.event_log = Some(Box::new(event_log));
+        self.matcher.communicators.kept = Some(FxHashMap::default());
     }
 
     /// Ends the analysis.

@@ -2,15 +2,18 @@
 
 mod recorded;
 mod table;
+mod windows;
 
 use kpx_common::calls::ARGUMENT_KINDS;
 pub use kpx_common::calls::{Argument, Pattern};
 
 pub use self::recorded::recorders_table;
+pub use self::windows::WindowCall;
 
 use std::sync::LazyLock;
 
 use kpx_common::capture::{ABSENT, Capture, MAX_FUNCTIONS, Side, span};
+use kpx_common::handles;
 use rustc_hash::FxHashMap;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -127,11 +130,40 @@ impl Call {
         self.operation == Operation::Collective(Pattern::AllReduce) && self.name.contains("xscan")
     }
 
+    pub fn is_among_neighbours(&self) -> bool {
+        matches!(
+            self.operation,
+            Operation::Collective(Pattern::NeighbourGather | Pattern::NeighbourToAll)
+        )
+    }
+
+    /// What marks the handles of its windows or files, which are followed as communicators are; else 0.
+    #[inline]
+    pub fn handle_mark(&self) -> u64 {
+        match self.operation {
+            Operation::OneSided => handles::WINDOW,
+            Operation::File => handles::FILE,
+            _ => 0,
+        }
+    }
+
+    #[inline]
+    pub fn makes_communicator(&self) -> bool {
+        self.operation == Operation::MakeCommunicator
+            || self.handle_mark() != 0 && self.has(Argument::Comm)
+    }
+
+    #[inline]
+    pub fn frees_communicator(&self) -> bool {
+        self.operation == Operation::FreeCommunicator
+            || self.handle_mark() != 0 && self.has(Argument::HandleIn)
+    }
+
     /// Whether later calls cannot be understood without it.
     pub fn has_lasting_effect(&self) -> bool {
-        use Operation::{Finalize, FreeCommunicator, Init};
         self.mode == Mode::Persistent
-            || matches!(self.operation, Init | Finalize | FreeCommunicator)
+            || self.frees_communicator()
+            || matches!(self.operation, Operation::Init | Operation::Finalize)
     }
 
     pub fn group(&self) -> LinkGroup {
@@ -148,9 +180,7 @@ impl Call {
         use Argument as A;
         let at = |argument: Argument| self.positions[argument as usize];
         let span = match self.operation {
-            Operation::Collective(Pattern::NeighbourGather | Pattern::NeighbourToAll) => {
-                span::NEIGHBOURS
-            }
+            _ if self.is_among_neighbours() => span::NEIGHBOURS,
             Operation::Collective(Pattern::ReduceScatter) => span::LOCAL_GROUP,
             _ => span::PEERS,
         };
@@ -352,14 +382,23 @@ mod tests {
             A::X => true,
             A::SendBuffer => has("void *sendbuf"),
             A::RecvBuffer => has("void *recvbuf"),
-            A::SendCount | A::RecvCount | A::Count | A::Length => has("count") && !is_pointer,
+            A::SendCount | A::RecvCount | A::Count | A::Length => {
+                (has("count") || has("length")) && !is_pointer
+            }
+            A::Window => parameter.starts_with("MPI_Win ") && !is_pointer,
+            A::File => parameter.starts_with("MPI_File ") && !is_pointer,
+            A::Group => has("MPI_Group"),
+            A::Manner => has("lock_type") || has("assert"),
+            A::Request => has("MPI_Request") && !is_pointer,
+            A::FirstPartition => has("partition_low"),
+            A::LastPartition => has("partition_high"),
             A::SendCounts => has("sendcounts"),
             A::RecvCounts => has("recvcounts"),
             A::SendType | A::RecvType | A::Type => has("MPI_Datatype") && !is_pointer,
             A::SendTypes => has("sendtypes"),
             A::RecvTypes => has("recvtypes"),
             A::Partitions => has("partitions"),
-            A::Dest => has("dest") || has("target_rank"),
+            A::Dest => has("dest") || has("rank"),
             A::Source => has("source") || has("dest"),
             A::SendTag | A::RecvTag => has("tag"),
             A::Root => has("root"),
@@ -368,7 +407,10 @@ mod tests {
             A::Flag => has("flag"),
             A::Level => has("level"),
             A::HandleIn | A::HandleOut => {
-                is_pointer && (has("Request") || has("MPI_Comm") || has("MPI_Message"))
+                is_pointer
+                    && ["Request", "MPI_Comm", "MPI_Message", "MPI_Win", "MPI_File"]
+                        .into_iter()
+                        .any(has)
             }
             A::RequestOut => has("MPI_Request *"),
             A::Op => has("MPI_Op"),

@@ -12,6 +12,7 @@ mod html;
 mod inputs;
 pub mod live;
 pub mod predict;
+pub mod predict_ranks;
 pub mod report;
 mod sections;
 mod short;

@@ -14,7 +14,11 @@ pub fn document(prediction: &Prediction) -> Document {
         facts: vec![
             rich![count(prediction.ranks as u64), " rank", plural],
             rich![seconds(prediction.measured_s), " as recorded"],
-            rich![count(prediction.calls as u64), " calls replayed"],
+            rich![
+                count(prediction.calls as u64),
+                " calls replayed",
+                prediction.dedicated.then_some(" with a core a rank")
+            ],
         ],
     };
     let mut blocks = vec![title, Block::Gap];

@@ -20,6 +20,8 @@ mod generated;
 mod job;
 mod large_host;
 mod memory;
+mod other_networks;
+mod other_ranks;
 mod outside_account;
 mod page;
 mod peers;
@@ -117,8 +119,14 @@ enum Benchmark {
     Cures,
     /// Predictions of planted programs, against their runs over TCP
     PredictPlanted,
-    /// Predictions of LAMMPS and GROMACS, against their runs over TCP
+    /// The same for the programs of the corpus that shaped the model
     PredictReal,
+    /// And for those that did not
+    PredictSetAside,
+    /// Two ranks recorded on one core, against their run on two
+    PredictDedicated,
+    /// A fit on 2 to 8 ranks, against the replay of 32
+    PredictRanks,
     /// SimGrid's replay of the export, against the prediction
     Simgrid,
     /// Speed of prediction, on generated recordings
@@ -183,8 +191,11 @@ impl Benchmark {
             Self::Corpus => corpus::answers(rounds),
             Self::CorpusTight => corpus::under_tight_budget(rounds),
             Self::Cures => analysis::cures(rounds),
-            Self::PredictPlanted => prediction::accuracy(&prediction::PLANTED, rounds),
-            Self::PredictReal => prediction::accuracy(&prediction::REAL, rounds),
+            Self::PredictPlanted => other_networks::accuracy(&other_networks::PLANTED, rounds),
+            Self::PredictReal => other_networks::accuracy(&other_networks::CORPUS, rounds),
+            Self::PredictSetAside => other_networks::accuracy(&other_networks::SET_ASIDE, rounds),
+            Self::PredictDedicated => other_ranks::dedicated(rounds),
+            Self::PredictRanks => other_ranks::more_ranks(rounds),
             Self::Simgrid => prediction::against_simgrid(),
             Self::PredictSpeed => prediction::speed(rounds),
             Self::Threads => slowdown::threads(rounds),

@@ -3,6 +3,7 @@
 use super::{ESTIMATED, Figure, Unit};
 use crate::predict::Forecast;
 use crate::predict::curves::{AtBandwidth, AtLatency, Tolerance};
+use crate::predict::ranks::{AtRanks, Part};
 
 pub struct ForecastFigures {
     pub predicted: Figure,
@@ -40,4 +41,27 @@ pub fn time_at_bandwidth(point: &AtBandwidth) -> Figure {
 /// `None` if any latency is tolerated.
 pub fn tolerated_latency(tolerance: &Tolerance) -> Option<Figure> {
     tolerance.latency_s.map(|it| ESTIMATED.seconds(it))
+}
+
+pub struct CountFigures {
+    /// The prediction, and its interval.
+    pub times: [Figure; 3],
+    pub efficiency: Figure,
+    pub core_time: Figure,
+    pub cost: Figure,
+}
+
+impl CountFigures {
+    pub fn of(it: &AtRanks) -> Self {
+        Self {
+            times: [it.predicted_s, it.low_s, it.high_s].map(|it| ESTIMATED.seconds(it)),
+            efficiency: ESTIMATED.share(it.efficiency),
+            core_time: ESTIMATED.seconds(3600.0 * it.core_hours),
+            cost: ESTIMATED.figure(Unit::Money, it.cost),
+        }
+    }
+}
+
+pub fn part_time(part: &Part) -> Figure {
+    ESTIMATED.seconds(part.time_s)
 }

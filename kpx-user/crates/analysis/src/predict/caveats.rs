@@ -4,17 +4,20 @@ use kpx_records::wording::{count, percent, ranks_text};
 use serde::Serialize;
 
 use super::RecordedRun;
+use crate::replay_trace::{OwnTime, TraceStep};
 use crate::report::Rank;
-use crate::stats::max;
+use crate::stats::{max, total};
 
 /// Shares of the run or of its calls: less is not worth a word, and more is unsound.
-const NOTABLE: f64 = 0.01;
+pub(super) const NOTABLE: f64 = 0.01;
 const UNSOUND: f64 = 0.05;
 const LEAST_COVERAGE: f64 = 0.02;
 const FEWEST_CALLS_A_RANK: usize = 100;
 /// Of the unseen time, at least this is in doubt.
 const WINDOW_ERROR: f64 = 0.1;
 const MOST_DISAGREEMENT: f64 = 1.5;
+/// How far off the CPU times of ranks that mostly had no CPU may be.
+const CROWDING_ERROR: f64 = 0.1;
 const MOST_PROBING: f64 = 0.5;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -23,9 +26,13 @@ pub enum CaveatKind {
     Coverage,
     Unmatched,
     Unmodelled,
+    Files,
     Wildcards,
     Polling,
     Preemption,
+    Dedicated,
+    Partial,
+    Scaling,
     Threads,
     Incomplete,
     Nominal,
@@ -35,7 +42,7 @@ pub enum CaveatKind {
     Deadlock,
 }
 
-#[derive(Serialize)]
+#[derive(Clone, Serialize)]
 pub struct Caveat {
     pub kind: CaveatKind,
     /// Whether the prediction may lie far outside its interval.
@@ -65,7 +72,7 @@ impl Caveat {
     }
 }
 
-pub fn of_recording(run: &RecordedRun) -> Vec<Caveat> {
+pub fn of_recording(run: &RecordedRun, is_dedicated: bool) -> Vec<Caveat> {
     let (report, gaps) = (&run.report, run.trace.gaps);
     let of_run = |time_s: f64| time_s / report.elapsed_s;
     let of_operations = |some: u64| some as f64 / gaps.operations.max(1) as f64;
@@ -78,12 +85,17 @@ pub fn of_recording(run: &RecordedRun) -> Vec<Caveat> {
     // The trace does not even count calls whose communicator or peer is unknown.
     let unmatched =
         of_operations(gaps.unmatched).max(seen.saturating_sub(matched) as f64 / seen.max(1) as f64);
-    let kept = run.trace.threads.iter().map(|it| {
-        it.steps
-            .iter()
-            .map(|step| f64::from(step.kept_s))
-            .sum::<f64>()
-    });
+    let kept = |of_files: bool| {
+        let kept_s = |steps: &[TraceStep]| {
+            total(
+                steps
+                    .iter()
+                    .filter(|it| (it.own_time == OwnTime::Files) == of_files)
+                    .map(|it| it.kept_s.into()),
+            )
+        };
+        of_run(max(run.trace.threads.iter().map(|it| kept_s(&it.steps)))) / run.coverage
+    };
     let threaded: Vec<u32> = (run.trace.threaded_ranks().iter())
         .filter_map(|&place| Some(report.ranks.get(place as usize)?.rank))
         .collect();
@@ -97,18 +109,24 @@ pub fn of_recording(run: &RecordedRun) -> Vec<Caveat> {
         Caveat::of_share(CaveatKind::Unmatched, unmatched, |share| {
             format!("{share} of the messages and collective calls found no partner, and keep their recorded time; trace all ranks, from their start")
         }),
-        Caveat::of_share(CaveatKind::Unmodelled, of_run(max(kept)) / run.coverage, |share| {
-            format!("{share} of a rank's time is in calls that keep their recorded time on every platform, such as one-sided and file calls")
+        Caveat::of_share(CaveatKind::Unmodelled, kept(false), |share| {
+            format!("{share} of a rank's time is in calls that keep their recorded time on every platform, as they make communicators or their partners are not known")
         }),
+        Caveat::of_share(CaveatKind::Files, kept(true), |share| {
+            format!("{share} of a rank's time is in MPI's work on files, which is taken to last as long on every platform")
+        })
+        .map(|it| Caveat { unsound: false, doubt: it.doubt * WINDOW_ERROR, ..it }),
         Caveat::of_share(CaveatKind::Wildcards, of_operations(gaps.racing), |share| {
             format!("{share} of the calls take whichever message comes first; they are replayed in the recorded order, which another platform may change")
         })
         .map(|it| Caveat { doubt: it.doubt.min(WINDOW_ERROR), ..it }),
         polling(run),
         Caveat::of_share(CaveatKind::Preemption, of_run(preempted_s), |share| {
-            format!("a rank was preempted for {share} of the recording, and is taken to be on every platform; record with a core for each rank")
+            format!("a rank was preempted for {share} of the recording, and is taken to be on every platform; --dedicated leaves that out")
         })
+        .filter(|_| !is_dedicated)
         .map(|it| Caveat { doubt: 0.0, ..it }),
+        dedicated(run).filter(|_| is_dedicated),
         (!threaded.is_empty()).then(|| {
             let message = format!("several threads of {} call MPI, and are replayed as if they never waited for each other", ranks_text(&threaded));
             Caveat::new(CaveatKind::Threads, true, message)
@@ -121,6 +139,20 @@ pub fn of_recording(run: &RecordedRun) -> Vec<Caveat> {
     .into_iter()
     .flatten()
     .collect()
+}
+
+fn dedicated(run: &RecordedRun) -> Option<Caveat> {
+    let crowding = 1.0 - run.on_cpu();
+    (crowding >= UNSOUND).then(|| match run.hides_preemption() {
+        true => {
+            let message = "the ranks shared CPUs, and their waits for one were not seen, so those pass for computing; record from the start, with --exact";
+            Caveat { doubt: crowding, ..Caveat::new(CaveatKind::Preemption, true, message) }
+        }
+        false => {
+            let message = "the ranks shared CPUs; with one each, they would keep their own caches warm, but compete for the shared ones and for memory bandwidth, and neither is modelled";
+            Caveat { doubt: CROWDING_ERROR * crowding, ..Caveat::new(CaveatKind::Dedicated, false, message) }
+        }
+    })
 }
 
 fn coverage(run: &RecordedRun) -> Option<Caveat> {

@@ -3,20 +3,25 @@
 //! Where calls were seen in windows only, the time between two windows is taken to go on with the
 //! loops at their edges. It slows down as those loops do in all the windows together.
 
+use std::collections::BTreeMap;
+
 use kpx_records::Host;
 
+use super::caveats::NOTABLE;
 use super::simulator::{self, SimResult, StepMarks};
 use super::target::{PlatformOverrides, RecordedSystem, RelativeSpeed, TargetSystem};
+use super::variation::variation;
 use crate::AnalysisState;
 use crate::call_patterns::sequence::CallSequence;
 use crate::observers::ReplayObservers;
 use crate::platform::Platform;
 use crate::ranks::ranks;
-use crate::replay_trace::{ReplayTrace, TraceStep};
-use crate::report::Report;
+use crate::replay_trace::{Burst, ReplayTrace, TraceStep};
+use crate::report::{Rank, Report};
 use crate::report_builder::build_report;
-use crate::stats::{max, mean};
+use crate::stats::{mean, ratio};
 use crate::time::seconds;
+use crate::waits::results::WaitKind;
 
 /// Of a run that computes less, samples say too little about how much work it did unseen.
 const LEAST_COMPUTING: f64 = 0.3;
@@ -31,7 +36,12 @@ pub struct RecordedRun {
     pub coverage: f64,
     pub extrapolation: Extrapolation,
     /// Of the busiest rank that makes no call at all.
-    without_calls_s: f64,
+    without_calls: Burst,
+    /// The mean rank's time outside MPI, as far as it is in the trace.
+    bursts_s: [f64; 3],
+    /// How much the speed of computing varies within the run, as a share.
+    pub variation: f64,
+    call_names: Vec<String>,
 }
 
 /// The time outside the trace.
@@ -55,6 +65,40 @@ pub struct RunTiming {
 
 fn computing_s(steps: &[TraceStep]) -> f64 {
     steps.iter().map(|it| it.before.time_s(1.0, 1.0)).sum()
+}
+
+fn outside_mpi(rank: &Rank) -> Burst {
+    let time = rank.time_s.as_process();
+    Burst {
+        compute_s: time.compute as f32,
+        idle_s: (time.useful() - time.compute - time.preempted) as f32,
+        preempted_s: time.preempted as f32,
+    }
+}
+
+fn mean_bursts_s(trace: &ReplayTrace) -> [f64; 3] {
+    let leaders = Vec::from_iter(
+        trace
+            .threads
+            .iter()
+            .filter(|it| it.leads && !it.spans.is_empty()),
+    );
+    let bursts = leaders.iter().flat_map(|it| {
+        it.steps
+            .iter()
+            .map(|it| it.before)
+            .chain(it.spans.iter().map(|it| it.tail))
+    });
+    let add = |sum: [f64; 3], it: Burst| {
+        [
+            sum[0] + f64::from(it.compute_s),
+            sum[1] + f64::from(it.idle_s),
+            sum[2] + f64::from(it.preempted_s),
+        ]
+    };
+    bursts
+        .fold([0.0; 3], add)
+        .map(|it| it / leaders.len().max(1) as f64)
 }
 
 impl RecordedRun {
@@ -101,7 +145,12 @@ impl RecordedRun {
             untraced: (1.0 - report.overhead.sampling - report.overhead.scheduler).clamp(0.5, 1.0),
             coverage: window.share(seen_s).min(1.0),
             extrapolation: Extrapolation::default(),
-            without_calls_s: max(without_calls.map(|it| it.0.time_s.as_process().useful())),
+            without_calls: (without_calls.map(|it| outside_mpi(it.0)))
+                .max_by(|a, b| a.time_s(1.0, 1.0).total_cmp(&b.time_s(1.0, 1.0)))
+                .unwrap_or_default(),
+            bursts_s: mean_bursts_s(&trace),
+            variation: variation(&trace),
+            call_names: analysis.header.call_names.clone(),
             report,
             trace,
         };
@@ -136,7 +185,6 @@ impl RecordedRun {
             .sum();
         let own_s =
             (seen_s - thread_trace.steps.len() as f64 * overhead.call_cost_s).max(seen_s / 8.0);
-        let ratio = |time_s: f64, base_s: f64| if base_s > 0.0 { time_s / base_s } else { 0.0 };
         let mut extrapolation = Extrapolation {
             marks: StepMarks {
                 thread: sequence.thread as usize,
@@ -144,6 +192,7 @@ impl RecordedRun {
                     .iter()
                     .flat_map(|it| [it.steps.start as usize, it.steps.end as usize])
                     .collect(),
+                wants_sites: false,
             },
             repeats: runs
                 .iter()
@@ -203,31 +252,96 @@ impl RecordedRun {
             thread_ranks: self.trace.threads.iter().map(|it| it.rank).collect(),
             untraced: self.untraced,
             copy_bandwidth: self.host.copy_bandwidth,
+            on_cpu: self.on_cpu(),
+            needs_targets: (self.report.waits.wait_states.iter().flatten()).any(|it| {
+                it.kind == WaitKind::LateTarget && it.time_s > NOTABLE * self.report.elapsed_s
+            }),
         };
         TargetSystem::new(&recorded, platform, overrides, speed)
     }
 
     pub(super) fn time(&self, target: &TargetSystem) -> RunTiming {
         let result = simulator::simulate(&self.trace, target, &self.extrapolation.marks);
-        let without_calls_s = self.without_calls_s * target.compute / self.untraced;
+        let without_calls_s = self
+            .without_calls
+            .time_s(target.compute / self.untraced, target.preemption);
         RunTiming {
             time_s: self.extended(&result).max(without_calls_s),
             deadlocks: result.deadlocks,
         }
     }
 
-    /// The mean rank's computing on a target, and its other time outside MPI.
-    pub(super) fn outside_mpi_s(&self, target: &TargetSystem) -> [f64; 2] {
-        let times = || {
+    /// The mean rank's time in each call on a target, by the call's number, as far as it is in the trace.
+    pub(super) fn calls_s(&self, target: &TargetSystem) -> BTreeMap<u32, f64> {
+        let marks = StepMarks {
+            wants_sites: true,
+            ..StepMarks::default()
+        };
+        let (result, mut all) = (
+            simulator::simulate(&self.trace, target, &marks),
+            BTreeMap::new(),
+        );
+        for (thread, sites_s) in self.trace.threads.iter().zip(result.sites_s) {
+            for (&[call, _], time_s) in thread.sites.iter().zip(sites_s) {
+                *all.entry(call).or_default() += time_s / self.report.ranks.len() as f64;
+            }
+        }
+        all
+    }
+
+    /// The mean rank's computing on a target, its time asleep or in I/O, and its time without a CPU.
+    pub(super) fn outside_mpi_s(&self, target: &TargetSystem) -> [f64; 3] {
+        let of_ranks = |part: fn(Burst) -> f32| {
+            mean(
+                self.report
+                    .ranks
+                    .iter()
+                    .map(|it| part(outside_mpi(it)).into()),
+            )
+        };
+        let [compute_s, idle_s, preempted_s] = match self.coverage >= 1.0 - NOTABLE {
+            true => self.bursts_s,
+            false => [
+                of_ranks(|it| it.compute_s) / self.untraced,
+                of_ranks(|it| it.idle_s),
+                of_ranks(|it| it.preempted_s),
+            ],
+        };
+        [
+            compute_s * target.compute,
+            idle_s,
+            preempted_s * target.preemption,
+        ]
+    }
+
+    /// The share of the run for which the mean rank did not wait for a CPU.
+    pub(super) fn on_cpu(&self) -> f64 {
+        let waited_s = mean(
             self.report
                 .ranks
                 .iter()
-                .map(|rank| rank.time_s.as_process())
-        };
-        [
-            mean(times().map(|it| it.compute)) * target.compute / self.untraced,
-            mean(times().map(|it| it.useful() - it.compute)),
-        ]
+                .map(|it| it.scheduler.runqueue_s / it.workers.len().max(1) as f64),
+        );
+        (1.0 - ratio(waited_s, self.report.elapsed_s)).max(0.0)
+    }
+
+    /// Whether the time between calls holds waits for a CPU that the ranks are known to have had.
+    pub(super) fn hides_preemption(&self) -> bool {
+        let [compute_s, idle_s, preempted_s] = self.bursts_s;
+        let on_cpu_s = self.on_cpu() * self.coverage * self.report.elapsed_s;
+        self.report
+            .basis
+            .get("scheduler")
+            .copied()
+            .flatten()
+            .is_none_or(|it| it.coverage < 0.9)
+            && (compute_s + idle_s > 1.1 * on_cpu_s || preempted_s == 0.0 && self.on_cpu() < 0.9)
+    }
+
+    pub(super) fn call_name(&self, call: u32) -> Option<String> {
+        self.call_names
+            .get((call as usize).wrapping_sub(1))
+            .cloned()
     }
 
     pub fn tracing_s(&self) -> f64 {

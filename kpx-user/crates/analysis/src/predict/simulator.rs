@@ -11,6 +11,7 @@
 
 mod collectives;
 mod messages;
+mod one_sided;
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -18,7 +19,7 @@ use std::ops::Range;
 
 use super::network::Network;
 use super::target::TargetSystem;
-use crate::replay_trace::{Op, OpKind, ReplayTrace, TraceStep};
+use crate::replay_trace::{Op, OpKind, OwnTime, ReplayTrace, TraceStep};
 use crate::time::seconds;
 
 /// What a trace takes.
@@ -30,13 +31,16 @@ pub struct SimResult {
     pub marks_s: Vec<f64>,
     /// Sends that would have waited for ever, had they not been let through.
     pub deadlocks: u64,
+    /// By thread and site, if the marks ask for it: the time in calls.
+    pub sites_s: Vec<Vec<f64>>,
 }
 
 /// The first steps and the ends of runs of one thread's steps, in order.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct StepMarks {
     pub thread: usize,
     pub steps: Vec<usize>,
+    pub wants_sites: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -90,6 +94,7 @@ struct Simulator<'a> {
     /// By message: when its offer came, if before its receive; below 0 if the receive came first.
     offers_s: Vec<f64>,
     open_collectives: collectives::OpenCollectives,
+    locks: one_sided::Locks,
     arrivals: Vec<(f64, f64)>,
     marks: &'a StepMarks,
     span_end: usize,
@@ -107,11 +112,14 @@ pub fn simulate(trace: &ReplayTrace, target: &TargetSystem, marks: &StepMarks) -
         done_s: vec![0.0; 2 * trace.messages.len() + trace.members.len()],
         offers_s: vec![0.0; trace.messages.len()],
         open_collectives: collectives::OpenCollectives::new(trace),
+        locks: one_sided::Locks::default(),
         arrivals: Vec::new(),
         marks,
         span_end: 0,
         result: SimResult::default(),
     };
+    let sites = trace.threads.iter().filter(|_| marks.wants_sites);
+    simulator.result.sites_s = sites.map(|it| vec![0.0; it.sites.len()]).collect();
     for (span, times_ns) in trace.spans.iter().enumerate() {
         simulator.network = Network::new(&target.links, ranks.unwrap_or(0));
         let length_s = simulator.simulate_span(span, times_ns);
@@ -124,10 +132,12 @@ impl<'a> Simulator<'a> {
     fn simulate_span(&mut self, span: usize, times_ns: &Range<u64>) -> f64 {
         let trace = self.trace;
         self.threads.clear();
+        self.locks.clear();
         for (thread, thread_trace) in trace.threads.iter().enumerate() {
             let thread_span = thread_trace.thread_span(span);
-            let clock_s =
-                thread_span.map_or(0.0, |it| seconds(it.from_ns.saturating_sub(times_ns.start)));
+            let clock_s = thread_span
+                .map_or(0.0, |it| seconds(it.from_ns.saturating_sub(times_ns.start)))
+                * self.target.preemption;
             self.threads.push(SimThread {
                 clock_s,
                 state: SimState::Computing,
@@ -267,7 +277,7 @@ impl<'a> Simulator<'a> {
     fn slot(&self, op: Op) -> usize {
         match op.kind() {
             OpKind::AwaitSend => 2 * op.index(),
-            OpKind::AwaitReceive => 2 * op.index() + 1,
+            OpKind::AwaitReceive | OpKind::AwaitTarget => 2 * op.index() + 1,
             _ => self.member_slot(op.index()),
         }
     }
@@ -355,7 +365,18 @@ impl<'a> Simulator<'a> {
         let sim_thread = &mut self.threads[thread];
         let step = &sim_thread.steps[0];
         let held_s = f64::from(step.held_s) * self.target.preemption;
-        sim_thread.clock_s = end_s.max(sim_thread.entered_s + f64::from(step.kept_s)) + held_s;
+        let kept_from_s = if step.own_time == OwnTime::AtLeast {
+            sim_thread.entered_s
+        } else {
+            end_s
+        };
+        sim_thread.clock_s =
+            end_s.max(kept_from_s + f64::from(step.kept_s) * self.target.kept) + held_s;
+        if let Some(site_s) =
+            (self.result.sites_s.get_mut(thread)).and_then(|it| it.get_mut(usize::from(step.site)))
+        {
+            *site_s += sim_thread.clock_s - sim_thread.entered_s;
+        }
         if looks || step.polls {
             sim_thread.polled_s = end_s;
         }
@@ -390,7 +411,11 @@ impl<'a> Simulator<'a> {
         if freed.is_empty() {
             freed.extend(open(&earliest));
         }
-        self.result.deadlocks += freed.len() as u64;
+        // A lock may have been released past the span's end.
+        self.result.deadlocks += freed
+            .iter()
+            .filter(|it| it.1.kind() != OpKind::AwaitTarget)
+            .count() as u64;
         for (thread, op) in freed {
             self.settle(self.slot(op), self.threads[thread].clock_s);
         }

@@ -10,13 +10,15 @@ use crate::platform::{Link, Placement, Platform, Processor};
 const SAME_PROCESSOR: f64 = 1.25;
 
 /// What the command line changes in every platform.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct PlatformOverrides {
     pub latency_s: Option<f64>,
     pub bandwidth: Option<f64>,
     pub cpu_speed: Option<f64>,
     pub ranks_per_host: Option<u32>,
     pub placement: Option<Placement>,
+    /// Every rank has a core of its own.
+    pub is_dedicated: bool,
 }
 
 /// What a target needs to know of the recorded run.
@@ -27,6 +29,10 @@ pub struct RecordedSystem {
     /// The share of the recorded computing that is not the cost of sampling.
     pub untraced: f64,
     pub copy_bandwidth: f64,
+    /// Whether one-sided calls were seen to wait for their targets to call MPI.
+    pub needs_targets: bool,
+    /// The share of the run for which the mean rank did not wait for a CPU.
+    pub on_cpu: f64,
 }
 
 #[derive(Clone)]
@@ -36,10 +42,12 @@ pub struct TargetSystem {
     pub hosts: u32,
     /// Within a host, and between hosts.
     pub links: [Link; 2],
-    /// What the recorded computing and preemption are multiplied by.
+    /// What the recorded computing, preemption and time of calls that are not modelled are multiplied by.
     pub compute: f64,
     pub preemption: f64,
+    pub kept: f64,
     pub memory_byte_s: f64,
+    pub needs_targets: bool,
 }
 
 /// Against the recording's processor.
@@ -112,7 +120,13 @@ impl TargetSystem {
             hosts,
             links: [within, between],
             compute: recorded.untraced / speed.likely,
-            preemption: 1.0,
+            preemption: if overrides.is_dedicated { 0.0 } else { 1.0 },
+            kept: if overrides.is_dedicated {
+                recorded.on_cpu
+            } else {
+                1.0
+            },
+            needs_targets: recorded.needs_targets,
             memory_byte_s: if copying >= 1.0 { 1.0 / copying } else { 0.0 },
         };
         let link = target.network_mut();
@@ -140,7 +154,7 @@ impl TargetSystem {
         changed
     }
 
-    pub fn with_links(&self, change: impl Fn(&Link) -> Link) -> Self {
+    fn with_links(&self, change: impl Fn(&Link) -> Link) -> Self {
         Self {
             links: self.links.each_ref().map(change),
             ..self.clone()

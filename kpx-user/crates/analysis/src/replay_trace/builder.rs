@@ -4,15 +4,16 @@
 //! partners are filled in when the matching finds them, and what never finds any is removed.
 
 use kpx_records::calls::Pattern;
+use rustc_hash::FxHashMap;
 
 use super::{
-    Burst, NOBODY, Op, OpKind, Protocol, ReplayTrace, ThreadSpan, ThreadTrace, TraceCollective,
-    TraceMember, TraceMessage, TraceStep,
+    Burst, NOBODY, Op, OpKind, OwnTime, Protocol, ReplayTrace, ThreadSpan, ThreadTrace,
+    TraceCollective, TraceMember, TraceMessage, TraceStep,
 };
 use crate::waits::WaitAnalyzer;
 use crate::waits::kinds::SendMode;
 use crate::waits::matching::{OperationId, Operations, Side};
-use crate::waits::observer::{CallEnd, CallStart, PostedOperation, ReplayObserver};
+use crate::waits::observer::{Access, Action, CallEnd, CallStart, PostedOperation, ReplayObserver};
 use crate::waits::replay::{
     Absences, IncomingStep, NO_SPAN, ObservedSpan, Replay, ReplayThread, Step, own_ns,
 };
@@ -20,6 +21,8 @@ use crate::waits::results::Activity;
 use crate::window::Window;
 
 const NO_OP_INDEX: u32 = u32::MAX;
+/// As a member's collective: one that need not be a barrier, and was none.
+const LOOSE: u32 = NOBODY - 1;
 /// Of each: about 2 GiB in all.
 const MOST_STEPS: usize = 1 << 25;
 const MOST_OPS: usize = 1 << 27;
@@ -36,7 +39,9 @@ pub struct ReplayTraceBuilder {
     /// The thread whose call is being taken in, if that is part of an observed span.
     current_thread: Option<u32>,
     pending: Vec<Op>,
-    is_opaque: bool,
+    own_time: OwnTime,
+    /// By thread: the puts and gets that no call has completed, with their windows.
+    accesses: FxHashMap<u32, Vec<(u32, u32)>>,
     steps: usize,
     ops: usize,
     cut_ns: Option<u64>,
@@ -72,23 +77,22 @@ impl ReplayTraceBuilder {
         op_index as u32
     }
 
-    fn send(&mut self, mode: SendMode, bytes: i64, destination: u32) -> u32 {
+    fn send(&mut self, protocol: Protocol, bytes: i64, destination: u32, window: u32) -> u32 {
         let Some(sender) = self.current_thread else {
             return NO_OP_INDEX;
         };
-        self.is_opaque |= bytes < 0;
-        self.trace.gaps.unmatched += u64::from(bytes < 0);
+        if bytes < 0 {
+            self.own_time = OwnTime::AtLeast;
+            self.trace.gaps.unmatched += 1;
+        }
         self.trace.messages.push(TraceMessage {
             bytes: bytes.max(0) as f32,
             sender,
             // A process, until the message is received or the trace is closed.
             receiver: destination,
-            protocol: match mode {
-                SendMode::Synchronous => Protocol::Synchronous,
-                SendMode::Buffered => Protocol::Eager,
-                _ => Protocol::BySize,
-            },
+            protocol,
             is_received: false,
+            window: window as u16,
         });
         self.add_op(OpKind::Send, self.trace.messages.len() - 1)
     }
@@ -102,13 +106,35 @@ impl ReplayTraceBuilder {
         self.add_op(OpKind::Receive, self.receives.len() - 1)
     }
 
-    /// A call without a pattern makes a communicator, which is a barrier and some work.
+    /// Has the call wait for the earlier puts and gets that it concerns.
+    fn complete_accesses(&mut self, access: Access, at_target: bool) -> Option<()> {
+        let mut open = std::mem::take(self.accesses.get_mut(&self.current_thread?)?);
+        open.retain(|&(window, op_index)| {
+            let message = self.trace.messages[op_index as usize];
+            let is_concerned =
+                window == access.window && access.target.is_none_or(|it| it == message.receiver);
+            let is_current = self.span_of(0, op_index) == self.span_starts.len();
+            if is_concerned && is_current {
+                self.add_op(
+                    if at_target {
+                        OpKind::AwaitTarget
+                    } else {
+                        OpKind::AwaitSend
+                    },
+                    op_index as usize,
+                );
+            }
+            !is_concerned && is_current
+        });
+        self.accesses.insert(self.current_thread?, open).map(drop)
+    }
+
+    /// A call without a pattern is a barrier and some work.
     fn enter(&mut self, pattern: Option<Pattern>, bytes: [i64; 2]) -> u32 {
         let Some(thread) = self.current_thread else {
             return NO_OP_INDEX;
         };
         let [sent, received] = bytes.map(|it| pattern.map_or(0.0, |_| it.max(0) as f32));
-        self.is_opaque |= pattern.is_none();
         self.trace.members.push(TraceMember {
             thread,
             collective: NOBODY,
@@ -134,8 +160,13 @@ impl ReplayTraceBuilder {
         }
     }
 
-    /// Takes the op indices of all of a collective's members, in the order of their ranks.
-    fn add_collective(&mut self, op_indices: impl Iterator<Item = u32> + Clone, root: u32) {
+    /// Takes the op indices of all of a collective's members, in the order of their ranks, and whether all were in it at once.
+    fn add_collective(
+        &mut self,
+        op_indices: impl Iterator<Item = u32> + Clone,
+        root: u32,
+        have_met: bool,
+    ) {
         let Some(first) = op_indices.clone().next() else {
             return;
         };
@@ -147,6 +178,12 @@ impl ReplayTraceBuilder {
             return;
         }
         let trace = &mut self.trace;
+        let pattern = trace.members[first as usize]
+            .pattern
+            .unwrap_or(Pattern::Barrier);
+        if pattern == Pattern::Barrier && !have_met {
+            return op_indices.for_each(|it| trace.members[it as usize].collective = LOOSE);
+        }
         let from = trace.member_indices.len();
         for (op_index, place) in op_indices.zip(0..) {
             let member = &mut trace.members[op_index as usize];
@@ -155,9 +192,7 @@ impl ReplayTraceBuilder {
         }
         let member_indices = from..trace.member_indices.len();
         trace.collectives.push(TraceCollective {
-            pattern: trace.members[first as usize]
-                .pattern
-                .unwrap_or(Pattern::Barrier),
+            pattern,
             root: if (root as usize) < member_indices.len() {
                 root
             } else {
@@ -220,11 +255,18 @@ impl ReplayTraceBuilder {
         for ((thread_trace, thread), index) in trace.threads.iter_mut().zip(threads).zip(0..) {
             let process = &processes[thread.process as usize];
             (thread_trace.rank, thread_trace.leads) = (rank(process.id), thread.clock.leads);
+            thread_trace.sites = thread
+                .sites
+                .iter()
+                .map(|it| [it.call, it.location])
+                .collect();
             receivers[thread.process as usize] = index;
         }
         for message in trace.messages.iter_mut().filter(|it| !it.is_received) {
             message.receiver = receivers[message.receiver as usize];
-            message.protocol = Protocol::Eager;
+            if !message.protocol.is_one_sided() {
+                message.protocol = Protocol::Eager;
+            }
         }
         for index in 0..trace.threads.len() {
             let mut thread_trace = std::mem::take(&mut self.trace.threads[index]);
@@ -247,7 +289,10 @@ impl ReplayTraceBuilder {
                         thread_trace.ops[read].index(),
                     );
                     let is_matched = match kind {
-                        OpKind::Send | OpKind::AwaitSend => trace.messages[index].is_received,
+                        OpKind::Send | OpKind::AwaitSend | OpKind::AwaitTarget => {
+                            trace.messages[index].is_received
+                                || trace.messages[index].protocol.is_one_sided()
+                        }
                         OpKind::Receive | OpKind::AwaitReceive => {
                             index = self.receives[index] as usize;
                             index != NOBODY as usize
@@ -257,15 +302,23 @@ impl ReplayTraceBuilder {
                     let is_post = kind <= OpKind::Enter;
                     trace.gaps.operations += u64::from(is_post);
                     trace.gaps.unmatched += u64::from(is_post && !is_matched);
-                    step.is_opaque |= !is_post && !is_matched;
-                    if is_matched || kind == OpKind::Send {
+                    if !is_post && !is_matched {
+                        step.own_time = OwnTime::AtLeast;
+                    }
+                    let is_loose = matches!(kind, OpKind::Enter | OpKind::AwaitCollective)
+                        && trace.members[index].collective == LOOSE;
+                    if is_matched && !is_loose || kind == OpKind::Send {
                         thread_trace.ops[written] = Op::new(kind, index as u32);
                         written += 1;
                     }
                     read += 1;
                 }
                 step.ops = (written - first) as u32;
-                step.kept_s = if step.is_opaque { step.kept_s } else { 0.0 };
+                step.kept_s = if step.own_time == OwnTime::Modelled {
+                    0.0
+                } else {
+                    step.kept_s
+                };
             }
         }
         thread_trace.ops.truncate(written);
@@ -282,16 +335,21 @@ impl ReplayObserver for ReplayTraceBuilder {
             thread,
             span,
             start_ns,
-            takes_any,
+            kind,
         } = call;
-        self.note_races((takes_any && span != NO_SPAN).into());
+        self.note_races((kind.takes_any && span != NO_SPAN).into());
 
         if self.steps >= MOST_STEPS || self.ops >= MOST_OPS {
             self.cut_ns.get_or_insert(start_ns);
         }
         self.current_thread = Some(thread).filter(|_| span != NO_SPAN && self.cut_ns.is_none());
         self.pending.clear();
-        self.is_opaque = false;
+
+        self.own_time = if kind.is_on_file {
+            OwnTime::Files
+        } else {
+            OwnTime::Modelled
+        };
         while self.current_thread.is_some() && self.span_starts.len() <= span as usize {
             self.span_starts.push(self.counts());
         }
@@ -303,12 +361,29 @@ impl ReplayObserver for ReplayTraceBuilder {
                 mode,
                 bytes,
                 destination,
-            } => self.send(mode, bytes, destination),
+            } => {
+                let protocol = match mode {
+                    SendMode::Synchronous => Protocol::Synchronous,
+                    SendMode::Buffered | SendMode::Closing => Protocol::Eager,
+                    SendMode::Opening => Protocol::AfterPost,
+                    SendMode::Standard | SendMode::Partitioned | SendMode::Neighbour => {
+                        Protocol::BySize
+                    }
+                };
+                self.send(protocol, bytes, destination, 0)
+            }
+            PostedOperation::Target { has_request } => {
+                let last = self
+                    .pending
+                    .last()
+                    .filter(|it| has_request && it.kind() == OpKind::Send);
+                last.map_or(NO_OP_INDEX, |it| it.index() as u32)
+            }
             PostedOperation::Receive { is_wildcard } => self.receive(is_wildcard),
             PostedOperation::Collective {
                 pattern,
                 bytes,
-                has_known_flow: true,
+                is_between_groups: false,
             } if pattern.is_none() || bytes.iter().all(|&it| it >= 0) => self.enter(pattern, bytes),
             PostedOperation::Collective { .. } => NO_OP_INDEX,
         };
@@ -317,18 +392,51 @@ impl ReplayObserver for ReplayTraceBuilder {
         self.op_indices[id as usize] = op_index;
     }
 
+    fn access(&mut self, access: Access) {
+        let (protocol, bytes) = match access.action {
+            Action::Complete { at_target } => {
+                self.complete_accesses(access, at_target);
+                return;
+            }
+            Action::Put(bytes) => (Protocol::Put, bytes),
+            Action::Get(bytes) => (Protocol::Get, bytes),
+            Action::Lock { is_exclusive: true } => (Protocol::ExclusiveLock, 0),
+            Action::Lock { .. } => (Protocol::SharedLock, 0),
+            Action::Unlock => (Protocol::Unlock, 0),
+        };
+        let Some((thread, target)) = self.current_thread.zip(access.target) else {
+            return;
+        };
+        let op_index = self.send(protocol, bytes, target, access.window);
+        match access.action {
+            Action::Lock { .. } => _ = self.add_op(OpKind::AwaitTarget, op_index as usize),
+            Action::Unlock => {}
+            _ => self
+                .accesses
+                .entry(thread)
+                .or_default()
+                .push((access.window, op_index)),
+        }
+    }
+
     fn complete(&mut self, id: OperationId, side: Side) {
         let op_index = self.op_indices[id as usize];
 
         let (list, kind) = match side {
-            Side::Send(_) => (0, OpKind::AwaitSend),
+            Side::Target if op_index == NO_OP_INDEX => return,
+            Side::Send(_) | Side::Target => (0, OpKind::AwaitSend),
             Side::Receive => (1, OpKind::AwaitReceive),
             Side::Collective(_) => (2, OpKind::AwaitCollective),
         };
         if op_index != NO_OP_INDEX && self.span_of(list, op_index) == self.span_starts.len() {
             self.pending.push(Op::new(kind, op_index));
+            if kind == OpKind::AwaitCollective
+                && self.trace.members[op_index as usize].pattern.is_none()
+            {
+                self.own_time = self.own_time.max(OwnTime::Work);
+            }
         } else {
-            self.is_opaque = true;
+            self.own_time = self.own_time.max(OwnTime::AtLeast);
         }
     }
 
@@ -377,7 +485,12 @@ impl ReplayObserver for ReplayTraceBuilder {
         }
         thread_trace.steps.push(TraceStep {
             ops: self.pending.len() as u32,
-            is_opaque: self.is_opaque || call.is_unknown,
+            own_time: if call.is_unknown {
+                OwnTime::AtLeast
+            } else {
+                self.own_time
+            },
+            site: call.site.try_into().unwrap_or(u16::MAX),
             ..timed_step(&thread.absences, call, incoming, from_ns)
         });
         if let Some(thread_span) = thread_trace.spans.last_mut() {
@@ -427,7 +540,18 @@ impl ReplayObserver for ReplayTraceBuilder {
             .collectives()
             .filter(|&(_, is_whole)| is_whole)
         {
-            self.add_collective(members.iter().map(op_index), operations[members[0]].source);
+            let last_ns = members
+                .iter()
+                .map(|&id| operations[id].posted.time_ns)
+                .max();
+            let have_met = members
+                .iter()
+                .all(|&id| Some(operations[id].end_ns) >= last_ns);
+            self.add_collective(
+                members.iter().map(op_index),
+                operations[members[0]].source,
+                have_met,
+            );
         }
         self.op_indices = op_indices;
     }

@@ -15,7 +15,7 @@ use crate::ranks::RankTotals;
 use crate::report::{CallSite, Rank};
 use crate::site_key::SiteKey;
 use crate::time::seconds;
-use crate::waits::kinds::{CallKind, Role};
+use crate::waits::kinds::CallKind;
 use crate::waits::replay::{ReplayThread, SiteTimes};
 use crate::waits::results::{MpiTime, SiteCause, WaitKind, WaitSite};
 
@@ -79,9 +79,10 @@ fn split<'a>(
             kinds[call.call.as_str()],
             (call.call.as_str(), SiteKey(call.site.clone())),
         );
-        let seen_share = match kind.role {
-            Role::Collective(_) => inputs.collectives_seen,
-            _ => inputs.messages_seen,
+        let seen_share = if kind.is_collective() {
+            inputs.collectives_seen
+        } else {
+            inputs.messages_seen
         };
         let unseen = UnseenCalls {
             inputs,

@@ -40,8 +40,8 @@ pub fn rows(
             Some(it) => (
                 Vec::from_iter(
                     it.traffic
-                        .values()
-                        .map(|it| (it.world_rank, it.messages, it.bytes)),
+                        .iter()
+                        .map(|(&route, it)| (route, it.messages, it.bytes)),
                 ),
                 it.unknown_starts > 0,
             ),
@@ -52,20 +52,30 @@ pub fn rows(
                 process.unknown_starts > 0,
             ),
         };
-        rows.extend(pairs.into_iter().map(|(to, messages, bytes)| {
+        rows.extend(pairs.into_iter().map(|(route, messages, bytes)| {
             let estimate = match counted.filter(|it| !it.has_lost_calls()) {
                 Some(_) => Some(TrafficEstimate {
                     messages: Estimate::exactly(messages),
                     bytes: Estimate::exactly(bytes),
                 }),
-                None => whole.as_ref().map(|it| it(to, messages, bytes)),
+                None => whole.as_ref().map(|it| it(route, messages, bytes)),
             };
-            let to = to.map(|it| inputs.waits.processes.directory.explain(process.job, it));
+            let peer = route
+                .world_rank
+                .map(|it| inputs.waits.processes.directory.explain(process.job, it));
+            let (own, peer) = (
+                (from_world, from),
+                peer.map(|(job, rank)| (worlds.get(&job).copied(), rank)),
+            );
+            let (from, to) = match peer {
+                Some(peer) if route.is_fetched => (peer, Some(own)),
+                _ => (own, peer),
+            };
             Traffic {
-                from,
-                from_world,
+                from: from.1,
+                from_world: from.0,
                 to: to.map(|it| it.1),
-                to_world: to.and_then(|it| worlds.get(&it.0).copied()),
+                to_world: to.and_then(|it| it.0),
                 messages: Some(messages),
                 bytes,
                 estimate: (!is_whole).then(|| Box::new(estimate.unwrap_or_default())),
@@ -81,7 +91,7 @@ pub fn rows(
             estimate: (!is_whole).then(Box::default),
         }));
     }
-    rows.sort_by_key(|row| {
+    let key = |row: &Traffic| {
         (
             row.from_world,
             row.from,
@@ -90,6 +100,19 @@ pub fn rows(
             row.to,
             row.messages.is_none(),
         )
+    };
+    rows.sort_by_key(key);
+    // What one rank sends and what the other fetches are counted apart.
+    rows.dedup_by(|more, row| {
+        let is_same = key(more) == key(row);
+        if is_same {
+            let sum = |own: Option<u64>, more: Option<u64>| Some(own?.saturating_add(more?));
+            (row.messages, row.bytes) =
+                (sum(row.messages, more.messages), sum(row.bytes, more.bytes));
+            row.estimate = (row.estimate.take().zip(more.estimate.take()))
+                .map(|(own, more)| Box::new(*own + *more));
+        }
+        is_same
     });
     Some(rows).filter(|it| is_whole || inputs.messages_seen > 0.0 || !it.is_empty())
 }

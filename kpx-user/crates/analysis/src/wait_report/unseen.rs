@@ -3,7 +3,7 @@
 //! The windows stand for those calls only if they are like them. Otherwise the samples do, and
 //! without samples the time stays unexplained.
 
-use kpx_records::calls::Mode;
+use kpx_records::calls::{Mode, WindowCall};
 
 use super::split::{Delay, SiteSplit, SiteWait, SplitInputs};
 use crate::sampled_waits::{SiteId, SiteSamples};
@@ -92,7 +92,13 @@ impl UnseenCalls<'_> {
         let by_call = match self.kind.role {
             Role::Collective(Flow::FromRoot) => WaitKind::LateBroadcast,
             Role::Collective(Flow::ToRoot { .. }) => WaitKind::EarlyReduce,
-            Role::Collective(_) => WaitKind::WaitAtCollective,
+            Role::Collective(_) | Role::Neighbours | Role::Window(WindowCall::Fence) => {
+                WaitKind::WaitAtCollective
+            }
+            Role::Window(WindowCall::Start) => WaitKind::LatePost,
+            Role::Window(WindowCall::Wait) => WaitKind::LateComplete,
+            Role::Window(WindowCall::Post) => return None,
+            Role::Window(_) => WaitKind::LateTarget,
             Role::Message {
                 receives: false, ..
             } => WaitKind::LateReceiver,

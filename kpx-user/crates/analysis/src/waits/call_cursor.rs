@@ -15,7 +15,7 @@ const OUTCOMES: [Outcome; 5] = [
     Outcome::Failed,
     Outcome::Unfinished,
 ];
-const CHANGES: [RequestChange; 7] = [
+const CHANGES: [RequestChange; 10] = [
     RequestChange::Posted,
     RequestChange::Prepared,
     RequestChange::Started,
@@ -23,6 +23,9 @@ const CHANGES: [RequestChange; 7] = [
     RequestChange::CancelAsked,
     RequestChange::Cancelled,
     RequestChange::Freed,
+    RequestChange::Readied,
+    RequestChange::SendsTo,
+    RequestChange::ReceivesFrom,
 ];
 /// In rows. There are more columns than a processor follows by itself.
 const PREFETCHED_EVERY: usize = 16;
@@ -52,6 +55,16 @@ pub struct RequestRow {
     pub request: u64,
     pub change: RequestChange,
     pub status: Envelope,
+}
+
+impl RequestRow {
+    /// Whether it has a neighbour or a member of a group in `status`, and no request.
+    pub fn is_partner(&self) -> bool {
+        matches!(
+            self.change,
+            RequestChange::SendsTo | RequestChange::ReceivesFrom
+        )
+    }
 }
 
 #[derive(Clone, Default)]

@@ -12,10 +12,27 @@ use super::directory::RankDirectory;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct CommunicatorId(u64);
 
+/// Messages of one communicator that never match each other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Channel {
+    Plain,
+    Neighbours,
+    Partitioned,
+}
+
 impl CommunicatorId {
     /// Short, and all but unique.
     pub fn number(self) -> u32 {
         (self.0 as u32).max(1)
+    }
+
+    pub fn on(self, channel: Channel) -> Self {
+        Self(self.0 ^ channel as u64)
+    }
+
+    /// On any channel.
+    pub fn is_like(self, other: Self) -> bool {
+        self.0 >> 2 == other.0 >> 2
     }
 
     pub fn of(description: impl Hash) -> Self {

@@ -3,7 +3,7 @@
 
 use kpx_records::{CallGap, Coverage};
 
-use super::kinds::{CallKinds, Role};
+use super::kinds::CallKinds;
 
 /// The governor makes three in two seconds, so this lasts a day. With the replay's spans,
 /// they then take some 20 MiB.
@@ -122,7 +122,7 @@ impl ProbeCoverage {
         let shed = || change.shed_calls.iter().map(|&call| kinds.of(call));
         let messages = shed().any(|kind| kind.hides_messages);
         let collectives = shed().any(|kind| kind.hides_collectives());
-        let frees = shed().any(|kind| kind.role == Role::FreeCommunicator);
+        let frees = shed().any(|kind| kind.frees);
         self.messages.set(change.time_ns, messages);
         self.collectives.set(change.time_ns, collectives);
         self.frees.set(change.time_ns, frees);

@@ -2,13 +2,14 @@
 
 mod collectives;
 mod messages;
-
+mod neighbours;
 mod requests;
+mod windows;
 
 use std::cell::Cell;
 
 use kpx_records::calls::Mode;
-use kpx_records::{Outcome, RequestChange, UNKNOWN_PEER};
+use kpx_records::{NO_PEER, Outcome, RequestChange, UNKNOWN_PEER};
 use rustc_hash::FxHashMap;
 
 pub use self::requests::Requests;
@@ -17,9 +18,10 @@ use super::call_cursor::{CallRow, Envelope, RequestRow};
 use super::communicator::{LocalCommunicator, ResolvedCommunicator};
 use super::coverage::{CoverageSpan, CoverageView};
 use super::directory::{ProcessIndex, RankDirectory};
-use super::kinds::{CallKind, CallKinds, Role};
+use super::kinds::{CallKind, CallKinds, Role, SendMode};
 use super::matching::{
     CallEntry, Collectives, Mailbox, MatchQueues, NO_OPERATION, OperationId, Operations, Side,
+    Targets,
 };
 use super::observer::{CallEnd, CallStart, ReplayObserver};
 use super::processes::MpiProcess;
@@ -41,6 +43,7 @@ pub struct DecoderContext<'a, O> {
     pub operations: &'a mut Operations,
     pub queues: &'a mut MatchQueues,
     pub collectives: &'a mut Collectives,
+    pub targets: &'a mut Targets,
     pub threads: &'a mut [CallingThread],
     pub observer: &'a mut O,
     pub view: CoverageView,
@@ -94,6 +97,12 @@ pub fn take_calls(
     }
     for id in decoder.freed {
         locals.remove(&id);
+        let exposure = requests
+            .epochs
+            .remove(&id)
+            .into_iter()
+            .flat_map(|it| it.exposure);
+        exposure.for_each(|it| let_go(it, context.operations));
     }
     (process.cursors, process.communicators) = (cursors, locals);
     count
@@ -111,16 +120,17 @@ impl<'a, O: ReplayObserver> CallDecoder<'a, '_, O> {
         match kind.role {
             Role::Init => return self.process.initialised_ns = Some(row.end_ns),
             Role::Finalize => return self.process.finalize = Some((thread, *row)),
-            Role::FreeCommunicator => self.freed.push(row.communicator),
             Role::Resume => {
                 return self.mark_uncertain(AffectedQueues::Everything, row.start_ns, row.end_ns);
             }
+            _ if kind.frees => self.freed.push(row.communicator),
             _ => {}
         }
         let view = &self.context.view;
-        let coverage = match kind.role {
-            Role::Collective(_) => view.collectives,
-            _ => view.messages,
+        let coverage = if kind.is_collective() {
+            view.collectives
+        } else {
+            view.messages
         };
         let is_followed = self.follows(coverage, row);
         let is_seen = is_followed && row.end_ns <= coverage.to_ns;
@@ -145,7 +155,7 @@ impl<'a, O: ReplayObserver> CallDecoder<'a, '_, O> {
                 NO_SPAN
             },
             start_ns: row.start_ns,
-            takes_any: kind.takes_any,
+            kind,
         });
         needed.clear();
         self.apply(row, kind, changes, entry, needed);
@@ -196,6 +206,7 @@ impl<'a, O: ReplayObserver> CallDecoder<'a, '_, O> {
     ) {
         let arguments = Arguments {
             role: kind.role,
+            channel: kind.channel,
             communicator: row.communicator,
             send: row.send,
             receive: row.receive,
@@ -212,6 +223,22 @@ impl<'a, O: ReplayObserver> CallDecoder<'a, '_, O> {
                 needed.is_unknown = true;
                 self.mark_uncertain(AffectedQueues::Everything, row.start_ns, row.end_ns);
             }
+            (Role::Collective(_) | Role::Neighbours, Mode::Persistent) => {
+                made(RequestChange::Prepared)
+                    .inspect(|it| self.prepare_collective(it.request, row, changes));
+            }
+            (Role::Neighbours, mode) => {
+                let postings = self.post_to_neighbours(row, changes, entry);
+                match (mode, row.outcome) {
+                    (Mode::Immediate, _) | (_, Outcome::Unfinished) => self.await_all(
+                        made(RequestChange::Posted).map_or(0, |it| it.request),
+                        postings,
+                        row,
+                    ),
+                    _ => self.complete_all(postings, row, entry, needed),
+                }
+            }
+            (Role::Window(call), _) => self.apply_to_window(call, row, changes, entry, needed),
             (_, Mode::Persistent) => {
                 let persistent = &mut self.requests.persistent;
                 if persistent.len() > MOST_REQUESTS {
@@ -254,7 +281,7 @@ impl<'a, O: ReplayObserver> CallDecoder<'a, '_, O> {
                 };
                 self.post_messages(arguments, None, true, row, entry)
             }
-            Role::Collective(flow) => self.post_collective(flow, row, entry),
+            Role::Collective(flow) => self.post_collective(flow, row, None, entry),
             Role::Opaque => Posting::UNKNOWN,
             _ => Posting::NOTHING,
         }
@@ -274,6 +301,49 @@ impl<'a, O: ReplayObserver> CallDecoder<'a, '_, O> {
         }
     }
 
+    /// The same for a request with several postings.
+    fn await_all(&mut self, request: u64, postings: Vec<Posting>, row: &CallRow) {
+        self.await_completion(request, Posting::NOTHING, row);
+        let unfollowed = match self.requests.pending.get_mut(request) {
+            Some(_) => self.requests.parts.insert(request, postings),
+            None => Some(postings),
+        };
+        (unfollowed.into_iter().flatten()).for_each(|it| let_go(it, self.context.operations));
+    }
+
+    fn complete_all(
+        &mut self,
+        postings: Vec<Posting>,
+        row: &CallRow,
+        entry: CallEntry,
+        needed: &mut Completions,
+    ) {
+        (postings.into_iter()).for_each(|it| self.complete(it, None, row, entry, needed));
+    }
+
+    #[inline]
+    fn start(&mut self, request: u64, row: &CallRow, entry: CallEntry, needed: &mut Completions) {
+        let Some(&arguments) = self.requests.persistent.get(&request) else {
+            if self.start_collective(request, row, entry).is_none() {
+                self.process.unknown_starts += 1;
+                self.mark_uncertain(AffectedQueues::Everything, row.start_ns, row.end_ns);
+            }
+            return;
+        };
+        let posting = match arguments.role {
+            Role::Message {
+                send: Some(SendMode::Partitioned),
+                ..
+            } if arguments.send.peer != NO_PEER => {
+                self.count_message(arguments.communicator, arguments.send, false, row);
+                Posting::UNKNOWN
+            }
+            _ => self.post(arguments, row, entry),
+        };
+        needed.bytes = needed.bytes.max(posting.bytes);
+        self.await_completion(request, posting, row);
+    }
+
     #[inline]
     fn change_request(
         &mut self,
@@ -284,14 +354,11 @@ impl<'a, O: ReplayObserver> CallDecoder<'a, '_, O> {
     ) {
         let requests = &mut *self.requests;
         match change.change {
-            RequestChange::Started => {
+            RequestChange::Started => self.start(change.request, row, entry, needed),
+            RequestChange::Readied => {
                 if let Some(&arguments) = requests.persistent.get(&change.request) {
                     let posting = self.post(arguments, row, entry);
-                    needed.bytes = needed.bytes.max(posting.bytes);
                     self.await_completion(change.request, posting, row);
-                } else {
-                    self.process.unknown_starts += 1;
-                    self.mark_uncertain(AffectedQueues::Everything, row.start_ns, row.end_ns);
                 }
             }
             RequestChange::Completed | RequestChange::Cancelled => {
@@ -310,6 +377,11 @@ impl<'a, O: ReplayObserver> CallDecoder<'a, '_, O> {
                     self.cancel(&mut posting, false, row);
                 }
                 self.complete(posting, status, row, entry, needed);
+                if !self.requests.parts.is_empty()
+                    && let Some(parts) = self.requests.parts.remove(&change.request)
+                {
+                    self.complete_all(parts, row, entry, needed);
+                }
             }
             RequestChange::CancelAsked => {
                 if let Some(posting) = requests.pending.get_mut(change.request) {
@@ -322,6 +394,9 @@ impl<'a, O: ReplayObserver> CallDecoder<'a, '_, O> {
             }
             RequestChange::Freed => {
                 requests.persistent.remove(&change.request);
+                requests.prepared_collectives.remove(&change.request);
+                let parts = requests.parts.remove(&change.request).into_iter().flatten();
+                parts.for_each(|it| let_go(it, self.context.operations));
                 if let Some(mut posting) = requests.pending.remove(change.request) {
                     if posting.is_cancelling {
                         self.cancel(&mut posting, false, row);
@@ -329,7 +404,10 @@ impl<'a, O: ReplayObserver> CallDecoder<'a, '_, O> {
                     self.await_completion(0, posting, row);
                 }
             }
-            RequestChange::Posted | RequestChange::Prepared => {}
+            RequestChange::Posted
+            | RequestChange::Prepared
+            | RequestChange::SendsTo
+            | RequestChange::ReceivesFrom => {}
         }
     }
 
@@ -433,7 +511,7 @@ impl<'a, O: ReplayObserver> CallDecoder<'a, '_, O> {
         match affected {
             AffectedQueues::Everything => process.uncertain_until_ns = [to_ns; 2],
             AffectedQueues::OtherCommunicators => process.uncertain_until_ns[1] = to_ns,
-            AffectedQueues::Receives(..) | AffectedQueues::Pools => {}
+            AffectedQueues::Receives(..) | AffectedQueues::Pools | AffectedQueues::Channel(_) => {}
         }
         match process
             .uncertain_spans

@@ -1,14 +1,21 @@
 //! What each MPI call of a recording means for matching and waiting.
 
-use kpx_records::calls::{Argument, Call, CallId, LinkGroup, Mode, Operation, Pattern};
+use kpx_records::calls::{Argument, Call, CallId, LinkGroup, Mode, Operation, Pattern, WindowCall};
+
+use super::communicator::Channel;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SendMode {
     Standard,
     Synchronous,
     Buffered,
-    /// Matched when its request is made, and so apart from all other messages.
+    /// It goes when its last partition is ready.
     Partitioned,
+    /// A block of a neighbourhood collective.
+    Neighbour,
+    /// What `MPI_Win_start` and `MPI_Win_complete` are to each target, whose `MPI_Win_post` is like two receives.
+    Opening,
+    Closing,
 }
 
 /// Which way a collective's data flows.
@@ -26,8 +33,6 @@ pub enum Flow {
     },
     /// From the lower ranks.
     Prefix,
-    /// Among neighbours, whom a recording does not name.
-    Unknown,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,7 +54,11 @@ pub enum Role {
     /// Starts, completes, cancels or frees requests.
     Requests,
     Collective(Flow),
-    FreeCommunicator,
+    /// A neighbourhood collective, which is followed as its messages.
+    Neighbours,
+    Window(WindowCall),
+    /// Waits for no other rank.
+    Local,
     /// May wait, for a reason that the calls do not show.
     Opaque,
 }
@@ -65,6 +74,12 @@ pub struct CallKind {
     pub pattern: Option<Pattern>,
     /// It completes whichever requests happen to be done.
     pub takes_any: bool,
+    pub channel: Channel,
+    /// A communicator, a window or a file.
+    pub frees: bool,
+    /// A window or a file.
+    pub has_object: bool,
+    pub is_on_file: bool,
 }
 
 impl CallKind {
@@ -75,6 +90,10 @@ impl CallKind {
         hides_messages: false,
         pattern: None,
         takes_any: false,
+        channel: Channel::Plain,
+        frees: false,
+        has_object: false,
+        is_on_file: false,
     };
 
     pub fn named(name: &str) -> Self {
@@ -87,31 +106,63 @@ impl CallKind {
         Self {
             role,
             mode: call.mode,
-            starts_requests: call.operation == Operation::Start,
+            starts_requests: call.operation == Operation::Start || call.has(Argument::Request),
             pattern: match call.operation {
                 Operation::Collective(pattern) => Some(pattern),
-                _ => None,
+                _ => (role == Role::Window(WindowCall::Fence)).then_some(Pattern::Barrier),
             },
             takes_any: call.has(Argument::Index),
             hides_messages: touches_requests
                 || call.group() == LinkGroup::PointToPoint
-                || matches!(role, Role::Probe { takes: true } | Role::FreeCommunicator),
+                || call.operation == Operation::FreeCommunicator
+                || matches!(
+                    role,
+                    Role::Probe { takes: true } | Role::Requests | Role::Neighbours
+                )
+                || matches!(role, Role::Window(it) if it != WindowCall::Fence),
+            channel: match role {
+                Role::Neighbours => Channel::Neighbours,
+                _ if call.has(Argument::Partitions) => Channel::Partitioned,
+                _ => Channel::Plain,
+            },
+            frees: call.frees_communicator(),
+            has_object: call.handle_mark() != 0,
+            is_on_file: call.operation == Operation::File,
         }
     }
 
+    /// Whether the members of its communicator have to call it in one order.
+    #[inline]
+    pub fn is_collective(self) -> bool {
+        matches!(
+            self.role,
+            Role::Collective(_) | Role::Window(WindowCall::Fence)
+        ) && self.mode != Mode::Persistent
+    }
+
     pub fn hides_collectives(self) -> bool {
-        matches!(self.role, Role::Collective(_) | Role::FreeCommunicator)
+        self.is_collective() || self.frees
     }
 
     pub fn may_send(self) -> bool {
-        self.starts_requests || matches!(self.role, Role::Message { send: Some(_), .. })
+        use WindowCall::{Complete, Start, Transfer};
+        self.starts_requests
+            || matches!(
+                self.role,
+                Role::Message { send: Some(_), .. }
+                    | Role::Neighbours
+                    | Role::Window(Transfer | Start | Complete)
+            )
     }
 
     pub fn may_receive(self) -> bool {
         self.starts_requests
             || matches!(
                 self.role,
-                Role::Message { receives: true, .. } | Role::Probe { takes: true }
+                Role::Message { receives: true, .. }
+                    | Role::Probe { takes: true }
+                    | Role::Neighbours
+                    | Role::Window(WindowCall::Post)
             )
     }
 }
@@ -124,7 +175,6 @@ fn role(call: &Call) -> Role {
         Operation::Finalize => Role::Finalize,
         Operation::Pcontrol => Role::Resume,
         Operation::Message if call.has(Argument::HandleIn) => Role::Fetch,
-        Operation::Message if has("precv") => Role::Opaque,
         Operation::Message => Role::Message {
             send: call.has(Argument::Dest).then(|| match () {
                 () if has("ssend") => SendMode::Synchronous,
@@ -140,8 +190,8 @@ fn role(call: &Call) -> Role {
         Operation::Start | Operation::Complete | Operation::Cancel | Operation::FreeRequest => {
             Role::Requests
         }
-        // Members may start persistent collectives in any order.
-        Operation::Collective(_) if call.mode == Mode::Persistent => Role::Opaque,
+        Operation::Other if call.has(Argument::Request) => Role::Requests,
+        _ if call.is_among_neighbours() => Role::Neighbours,
         Operation::Collective(pattern) => {
             let is_vector = call.has(Argument::SendCounts) || call.has(Argument::RecvCounts);
             Role::Collective(match pattern {
@@ -150,7 +200,6 @@ fn role(call: &Call) -> Role {
                 Pattern::Reduce | Pattern::Gather => Flow::ToRoot {
                     needs_all: !is_vector,
                 },
-                Pattern::NeighbourGather | Pattern::NeighbourToAll => Flow::Unknown,
                 _ if has("scan") => Flow::Prefix,
                 _ if is_vector => Flow::AmongSome,
                 _ => Flow::AmongAll,
@@ -165,8 +214,24 @@ fn role(call: &Call) -> Role {
         Operation::MakeCommunicator if name == "mpi_comm_create" => {
             Role::Collective(Flow::AmongSome)
         }
-        Operation::FreeCommunicator => Role::FreeCommunicator,
-        _ => Role::Opaque,
+        Operation::FreeCommunicator => Role::Local,
+        // The standard lets none of these be a barrier, though most are.
+        Operation::File
+            if [Argument::Comm, Argument::File, Argument::HandleIn]
+                .into_iter()
+                .any(|it| call.has(it)) =>
+        {
+            Role::Collective(Flow::AmongSome)
+        }
+        // One with a shared pointer may wait for its lock.
+        Operation::File if call.mode == Mode::Blocking && !has("shared") => Role::Local,
+        _ => match call.on_window() {
+            Some(WindowCall::Make | WindowCall::Free | WindowCall::SetInfo) => {
+                Role::Collective(Flow::AmongSome)
+            }
+            Some(WindowCall::Sync) => Role::Local,
+            other => other.map_or(Role::Opaque, Role::Window),
+        },
     }
 }
 

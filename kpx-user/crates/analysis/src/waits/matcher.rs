@@ -3,7 +3,9 @@
 use super::coverage::{CoverageSpan, CoverageView};
 use super::decoder::{self, DecoderContext, Requests};
 use super::kinds::CallKinds;
-use super::matching::{Collectives, Mailbox, MatchContext, MatchQueues, Operations};
+use super::matching::{
+    CallEntry, Collectives, Mailbox, MatchContext, MatchQueues, Operations, Targets,
+};
 use super::observer::ReplayObserver;
 use super::processes::ProcessTable;
 use super::replay::{CallingThread, NO_SPAN, Replay};
@@ -27,6 +29,7 @@ pub struct Matcher {
     pub operations: Operations,
     pub queues: MatchQueues,
     pub collectives: Collectives,
+    targets: Targets,
     /// Numbered as the replay numbers them.
     pub threads: Vec<CallingThread>,
     /// The latest span in which everything is seen, and its number in the replay.
@@ -59,6 +62,7 @@ impl Matcher {
             operations: &mut self.operations,
             queues: &mut self.queues,
             collectives: &mut self.collectives,
+            targets: &mut self.targets,
             span: self.span.map_or(NO_SPAN, |it| it.0),
             threads: &mut self.threads,
             observer,
@@ -111,7 +115,17 @@ impl Matcher {
         self.queues.advance(&context(ends_messages), operations);
         let ends_collectives = until_ns >= view.collectives.to_ns;
         self.collectives
-            .advance(&context(ends_collectives), operations);
+            .advance(&context(ends_collectives), ends_messages, operations);
+        let latest_step = |process: u32| {
+            let thread = processes.list[process as usize].cursors.first()?.thread;
+            Some(CallEntry {
+                time_ns: 0,
+                thread,
+                step: self.threads[thread as usize].next_step,
+            })
+        };
+        self.targets
+            .advance(&context(ends_messages), latest_step, operations);
         observer.take_matches(operations);
         operations.log.clear();
         for (index, process) in processes.list.iter_mut().enumerate() {

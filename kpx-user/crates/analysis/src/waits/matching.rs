@@ -13,6 +13,7 @@ mod mailbox;
 mod operations;
 mod queue;
 mod queues;
+mod targets;
 mod wildcards;
 
 pub use address::{ANY_SOURCE, QueueAddress};
@@ -25,3 +26,4 @@ pub use operations::{
     PREFETCHED, Side,
 };
 pub use queues::MatchQueues;
+pub use targets::{Lock, Release, TargetNeed, Targets};

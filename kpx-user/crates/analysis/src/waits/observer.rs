@@ -4,7 +4,7 @@ use kpx_records::calls::Pattern;
 
 use super::coverage::CoverageSpan;
 use super::directory::ProcessIndex;
-use super::kinds::SendMode;
+use super::kinds::{CallKind, SendMode};
 use super::matching::{OperationId, Operations, Side};
 use super::replay::{CallingThread, IncomingStep, Replay, ReplayThread, Step};
 
@@ -14,8 +14,7 @@ pub struct CallStart {
     /// The observed span that holds the call, or `NO_SPAN`.
     pub span: u32,
     pub start_ns: u64,
-    /// It completes whichever requests happen to be done.
-    pub takes_any: bool,
+    pub kind: CallKind,
 }
 
 /// Sizes are negative if unknown.
@@ -30,12 +29,39 @@ pub enum PostedOperation {
         is_wildcard: bool,
     },
     Collective {
-        /// `None` for a call that makes a communicator.
+        /// `None` for a call that makes or frees something, or works on a file.
         pattern: Option<Pattern>,
         /// Sent and received.
         bytes: [i64; 2],
-        /// Whether the recording shows between whom its data flows.
-        has_known_flow: bool,
+        is_between_groups: bool,
+    },
+    /// A request is done when its call's last access is.
+    Target {
+        has_request: bool,
+    },
+}
+
+/// What a one-sided call does to a window, which goes by its communicator's number.
+#[derive(Clone, Copy)]
+pub struct Access {
+    pub window: u32,
+    /// `None` for any.
+    pub target: Option<ProcessIndex>,
+    pub action: Action,
+}
+
+#[derive(Clone, Copy)]
+pub enum Action {
+    /// With bytes that are negative if unknown.
+    Put(i64),
+    Get(i64),
+    Lock {
+        is_exclusive: bool,
+    },
+    Unlock,
+    /// Waits for the earlier puts and gets: until they have left, or until they have arrived.
+    Complete {
+        at_target: bool,
     },
 }
 
@@ -67,6 +93,8 @@ pub trait ReplayObserver {
     fn send_bytes(&mut self, bytes: u64) {}
 
     fn post(&mut self, id: OperationId, operation: PostedOperation) {}
+
+    fn access(&mut self, access: Access) {}
 
     fn complete(&mut self, id: OperationId, side: Side) {}
 

@@ -11,7 +11,25 @@ use super::uncertainty::UncertainSpan;
 use super::unseen_sends::UnseenSends;
 use crate::id_map::IdMap;
 
-/// The messages from one process to one world rank.
+/// Where a process's messages go.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Route {
+    pub world_rank: Option<u32>,
+    /// They come from that rank instead, by the process's one-sided calls.
+    pub is_fetched: bool,
+}
+
+impl Route {
+    #[inline]
+    pub fn to(world_rank: Option<u32>) -> Self {
+        Self {
+            world_rank,
+            is_fetched: false,
+        }
+    }
+}
+
+/// The messages of one process on one route.
 #[derive(Clone, Copy, Default)]
 pub struct SentMessages {
     pub messages: u64,
@@ -19,7 +37,7 @@ pub struct SentMessages {
     pub has_unknown_size: bool,
     /// The messages since the last gap.
     pub lately: u64,
-    pub receiver: Option<ProcessIndex>,
+    pub peer: Option<ProcessIndex>,
 }
 
 /// A call that has begun, and whose row is still to come.
@@ -63,8 +81,7 @@ pub struct MpiProcess {
     pub uncertain_spans: Vec<UncertainSpan>,
     /// When that last happened: on `MPI_COMM_WORLD`, and on the others.
     pub uncertain_until_ns: [u64; 2],
-    /// By the receiver's world rank.
-    pub traffic: FxHashMap<Option<u32>, SentMessages>,
+    pub traffic: FxHashMap<Route, SentMessages>,
     /// `None` if the recording's windows are no fair sample.
     pub unseen_sends: Option<Box<UnseenSends>>,
     /// Starts of persistent requests whose making was not seen.
@@ -105,7 +122,7 @@ impl MpiProcess {
 
 impl UnfinishedCall {
     fn is_on(&self, communicator: CommunicatorId) -> bool {
-        self.communicator.is_none_or(|it| it == communicator)
+        self.communicator.is_none_or(|it| it.is_like(communicator))
     }
 }
 

@@ -24,6 +24,8 @@ pub struct CommunicatorResolver {
     births: Vec<(ProcessIndex, Birth)>,
     slot_holders: SlotHolders,
     spawns: Spawns,
+    /// For an export: every one there has been, by its process and id.
+    pub kept: Option<FxHashMap<(ProcessIndex, u32), ResolvedCommunicator>>,
 }
 
 impl CommunicatorResolver {
@@ -118,6 +120,9 @@ impl CommunicatorResolver {
                 self.spawns
                     .recognise_parents((index, process.job, process.init_return_ns), local);
                 local.settle(process.job, process.world_rank);
+                if let Some(kept) = &mut self.kept {
+                    kept.extend(local.resolved.clone().map(|it| ((index, id), it)));
+                }
                 if let Some(resolved) = &local.resolved
                     && let (Some(identity), Peers::Some(_)) = (resolved.identity, &resolved.peers)
                 {

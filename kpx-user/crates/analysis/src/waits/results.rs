@@ -68,6 +68,10 @@ pub enum WaitKind {
     WaitAtCollective,
     LateBroadcast,
     EarlyReduce,
+    LatePost,
+    LateComplete,
+    LateUnlock,
+    LateTarget,
 }
 
 impl WaitKind {
@@ -78,6 +82,10 @@ impl WaitKind {
             Self::WaitAtCollective => "wait at collective",
             Self::LateBroadcast => "late broadcast",
             Self::EarlyReduce => "early reduce",
+            Self::LatePost => "late post",
+            Self::LateComplete => "late complete",
+            Self::LateUnlock => "late unlock",
+            Self::LateTarget => "late target",
         }
     }
 }

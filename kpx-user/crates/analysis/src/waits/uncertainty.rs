@@ -11,6 +11,8 @@ pub enum AffectedQueues {
     /// Those in which it receives with this tag.
     Receives(CommunicatorId, i32),
     Pools,
+    /// All that it sends and receives on one channel of a communicator.
+    Channel(CommunicatorId),
 }
 
 /// A time in which a process's counts may have gone out of step.

@@ -5,22 +5,20 @@ use std::collections::{BTreeMap, VecDeque};
 use kpx_records::{Interval, IntervalPart};
 
 use super::kinds::CallKinds;
+use super::processes::Route;
 use crate::estimate::{Estimate, TrafficEstimate};
 use crate::extrapolation::{Extrapolation, Row};
 
 /// The calls are worked through within a second or two of their intervals.
 const MOST_WAITING_PARTS: usize = 64;
 
-/// The receiver's world rank.
-type Peer = Option<u32>;
-
 #[derive(Clone, Default)]
 pub struct UnseenSends {
     /// Those whose sends may still come, with their starts.
     parts: VecDeque<(u64, IntervalPart)>,
     /// The messages and bytes of the first of them, by call and peer.
-    sent: BTreeMap<(u32, Peer), [u64; 2]>,
-    extrapolation: Extrapolation<Peer>,
+    sent: BTreeMap<(u32, Route), [u64; 2]>,
+    extrapolation: Extrapolation<Route>,
 }
 
 impl UnseenSends {
@@ -35,7 +33,7 @@ impl UnseenSends {
         }
     }
 
-    pub fn add_send(&mut self, time_ns: u64, call: u32, peer: Peer, bytes: u64) {
+    pub fn add_send(&mut self, time_ns: u64, call: u32, peer: Route, bytes: u64) {
         while let Some((from_ns, part)) = self.parts.front()
             && let Some(since_ns) = time_ns.checked_sub(*from_ns)
         {
@@ -63,7 +61,7 @@ impl UnseenSends {
     pub fn finish(
         &self,
         kinds: &CallKinds,
-    ) -> impl Fn(Peer, u64, Option<u64>) -> TrafficEstimate + use<> {
+    ) -> impl Fn(Route, u64, Option<u64>) -> TrafficEstimate + use<> {
         let mut all = self.clone();
         while !all.parts.is_empty() {
             all.end_part();

@@ -49,6 +49,17 @@ impl ReturnState {
         self.0.load(address, bytes, &|_, _| Value::Unknown)
     }
 
+    pub fn element(output: usize, index: u32) -> Value {
+        Self::output(output).with(Operator::Add, 4 * u64::from(index))
+    }
+
+    /// The `int`s at the start of an output.
+    pub fn numbers(&self, output: usize, count: u32) -> Option<Vec<i32>> {
+        (0..count)
+            .map(|it| Some(self.read(Self::element(output, it), 4).known()? as i32))
+            .collect()
+    }
+
     pub fn write(&mut self, address: &Value, bytes: u32, value: Value) {
         self.0.store(address, bytes, value);
     }
@@ -89,6 +100,9 @@ impl<'a> LibraryInterpreter<'a> {
         let mut machine = earlier.map_or_else(|| Machine::new(STACK), |earlier| earlier.0);
         for (register, value) in ARGUMENTS.into_iter().zip(arguments) {
             machine.set(register, value.clone());
+        }
+        for value in arguments.iter().skip(ARGUMENTS.len()).rev() {
+            machine.push(value.clone());
         }
         machine.push(Value::Known(CALLER));
         let mut paths = VecDeque::from([ExecutionPath {

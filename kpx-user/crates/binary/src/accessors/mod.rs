@@ -5,6 +5,7 @@
 
 mod call;
 mod context;
+mod groups;
 pub mod machine;
 mod offsets;
 mod queries;
@@ -13,8 +14,9 @@ mod tests;
 pub mod value;
 
 pub use call::LibraryPart;
+pub use groups::Group;
 pub use offsets::layout;
-pub use queries::{Group, Neighbours, RunningLibrary};
+pub use queries::{Neighbours, RunningLibrary};
 
 /// What an ABI's handles are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -36,14 +36,33 @@ static void show_communicator(MPI_Comm comm) {
     SHOW("members", comm, world[0], world[1], world[2]);
 }
 
+/* Its members are ranks 2, 1 and 0 of the world. */
+static void show_window_and_file(void) {
+    MPI_Comm reversed;
+    MPI_Win window;
+    MPI_File file;
+    MPI_Group world, pair;
+    void *base;
+    MPI_Comm_split(MPI_COMM_WORLD, 0, -rank, &reversed);
+    MPI_Win_allocate(8, 1, MPI_INFO_NULL, reversed, &base, &window);
+    MPI_File_open(reversed, "data", MPI_MODE_CREATE | MPI_MODE_RDWR, MPI_INFO_NULL, &file);
+    MPI_Comm_group(MPI_COMM_WORLD, &world);
+    MPI_Group_incl(world, 2, (int[]){0, 1}, &pair);
+    SHOW("file", file, 2, 1, 0);
+    SHOW("window", window, 2, 1, 0);
+    SHOW("group", pair, 2, 1, 0);
+}
+
 static void show_topologies(void) {
     MPI_Comm comm;
     MPI_Cart_create(MPI_COMM_WORLD, 2, (int[]){3, 1}, (int[]){0, 1}, 0, &comm);
     SHOW("topology", comm, 4, 4, 0);
     MPI_Cart_create(MPI_COMM_WORLD, 2, (int[]){3, 1}, (int[]){1, 0}, 0, &comm);
     SHOW("topology", comm, 4, 4, 12);
+    SHOW("neighbours", comm, 0, 0, 2);
     MPI_Graph_create(MPI_COMM_WORLD, 3, (int[]){1, 3, 4}, (int[]){1, 0, 2, 1}, 0, &comm);
     SHOW("topology", comm, 2, 2, 0);
+    SHOW("neighbours", comm, 0, 0, 2);
     int others[] = {0, 2}, centre[] = {1}, weights[] = {1, 1};
     if (rank == 1)
         MPI_Dist_graph_create_adjacent(MPI_COMM_WORLD, 1, others, weights, 2, others, weights,
@@ -52,6 +71,7 @@ static void show_topologies(void) {
         MPI_Dist_graph_create_adjacent(MPI_COMM_WORLD, 1, centre, weights, rank == 0, centre, weights,
                                        MPI_INFO_NULL, 0, &comm);
     SHOW("topology", comm, 1, 2, 0);
+    SHOW("neighbours", comm, 0, 0, 2);
     SHOW("flat", MPI_COMM_WORLD, 0, 0, 0);
 }
 
@@ -84,6 +104,7 @@ int main(int argc, char **argv) {
     MPI_Comm_split(MPI_COMM_WORLD, rank == 1, rank, &comm);
     MPI_Intercomm_create(comm, 0, MPI_COMM_WORLD, rank != 1, 0, &inter);
     show_communicator(inter);
+    show_window_and_file();
     show_topologies();
 
     if (rank == 1) puts("ready");

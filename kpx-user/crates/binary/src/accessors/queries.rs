@@ -4,25 +4,7 @@ use kpx_common::capture::MAX_NEIGHBOURS;
 use kpx_common::handles::{Layout, Shape};
 
 use super::call::{HEAP, LibraryInterpreter, LibraryPart, ReturnState};
-use super::value::{Operator, Value};
-
-/// The functions that give a communicator's own group and its remote one, and that translate ranks.
-type GroupFunctions = [&'static str; 3];
-
-const ON_HANDLES: GroupFunctions = [
-    "PMPI_Comm_group",
-    "PMPI_Comm_remote_group",
-    "PMPI_Group_translate_ranks",
-];
-/// What those call in MPICH and Open MPI. A static link may have left only these.
-const ON_OBJECTS: [GroupFunctions; 2] = [
-    [
-        "MPIR_Comm_group_impl",
-        "MPIR_Comm_remote_group_impl",
-        "MPIR_Group_translate_ranks_impl",
-    ],
-    ["ompi_comm_group", "", "ompi_group_translate_ranks"],
-];
+use super::value::Value;
 
 pub struct RunningLibrary<'a> {
     /// The one with the interface comes first.
@@ -42,14 +24,7 @@ pub struct Neighbours {
     pub missing: u64,
 }
 
-/// One side of a communicator. Only an intercommunicator has a remote one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Group {
-    Local,
-    Remote,
-}
-
-fn natural(value: &Value) -> Option<u32> {
+pub(super) fn natural(value: &Value) -> Option<u32> {
     u32::try_from(value.known()? as i32).ok()
 }
 
@@ -58,7 +33,10 @@ impl RunningLibrary<'_> {
         self.layout.shape(comm, &self.read)
     }
 
-    fn interpret<T>(&self, ask: impl FnOnce(&LibraryInterpreter) -> Option<T>) -> Option<T> {
+    pub(super) fn interpret<T>(
+        &self,
+        ask: impl FnOnce(&LibraryInterpreter) -> Option<T>,
+    ) -> Option<T> {
         let memory = |address: Value, bytes| match address.known() {
             Some(HEAP..) => Value::Known(0),
             address => Value::from(address.and_then(self.read)).truncated(bytes),
@@ -123,62 +101,59 @@ impl RunningLibrary<'_> {
         })
     }
 
-    /// The ranks in `world` of the `size` members of the intracommunicator `comm`.
-    pub fn members(&self, handles: [u64; 2], size: u32) -> Option<Vec<u32>> {
-        const MOST_MEMBERS: u32 = 1 << 16;
-        let ranks = (size <= MOST_MEMBERS).then(|| Vec::from_iter(0..size))?;
-        self.world_ranks(handles, Group::Local, &ranks)
-    }
-
-    /// For a communicator and the world: the world ranks of some `ranks` of one of its groups.
-    /// `None` if any has none.
-    pub fn world_ranks(&self, handles: [u64; 2], side: Group, ranks: &[u32]) -> Option<Vec<u32>> {
-        self.interpret(|library| {
-            translate(library, ON_HANDLES, handles, side, ranks).or_else(|| {
-                let [comm, world] = handles.map(|it| self.layout.communicator(it, &self.read));
-                let objects = [comm?, world?];
-                (ON_OBJECTS.into_iter()).find_map(|it| translate(library, it, objects, side, ranks))
+    /// The sources and the destinations. One past the edge of a grid is negative.
+    pub fn neighbour_ranks(&self, comm: u64, counts: Neighbours) -> Option<[Vec<i32>; 2]> {
+        (counts.sources.max(counts.destinations) as usize <= MAX_NEIGHBOURS).then_some(())?;
+        let (handle, output) = (Value::Known(comm), ReturnState::output);
+        let [inwards, outwards] =
+            [counts.sources, counts.destinations].map(|it| Value::Known(it.into()));
+        let cartesian = |library: &LibraryInterpreter| {
+            library.call("PMPI_Cartdim_get", std::slice::from_ref(&handle), |[it]| {
+                natural(&it)
+            })?;
+            let shift = |dimension| {
+                let arguments = [comm, dimension, 1].map(Value::Known);
+                library.call("PMPI_Cart_shift", &arguments, |[lower, upper]| {
+                    Some([lower.known()? as i32, upper.known()? as i32])
+                })
+            };
+            let pairs: Vec<_> = (0..u64::from(counts.sources / 2))
+                .map(shift)
+                .collect::<Option<_>>()?;
+            Some([pairs.concat(), pairs.concat()])
+        };
+        let distributed = |library: &LibraryInterpreter| {
+            let arguments = [
+                handle.clone(),
+                inwards.clone(),
+                output(0),
+                output(2),
+                outwards.clone(),
+                output(1),
+                output(2),
+            ];
+            library.call_after(None, "PMPI_Dist_graph_neighbors", &arguments, |it| {
+                Some([
+                    it.numbers(0, counts.sources)?,
+                    it.numbers(1, counts.destinations)?,
+                ])
             })
+        };
+        let graph = |library: &LibraryInterpreter| {
+            let rank =
+                library.call("PMPI_Comm_rank", std::slice::from_ref(&handle), |[rank]| {
+                    Some(rank)
+                })?;
+            let arguments = [handle.clone(), rank, inwards.clone(), output(0)];
+            let ranks = library.call_after(None, "PMPI_Graph_neighbors", &arguments, |it| {
+                it.numbers(0, counts.sources)
+            })?;
+            Some([ranks.clone(), ranks])
+        };
+        self.interpret(|it| {
+            cartesian(it)
+                .or_else(|| distributed(it))
+                .or_else(|| graph(it))
         })
     }
-}
-
-fn translate(
-    library: &LibraryInterpreter,
-    [own_group, remote_group, translation]: GroupFunctions,
-    [comm, world]: [u64; 2],
-    side: Group,
-    ranks: &[u32],
-) -> Option<Vec<u32>> {
-    let size = u32::try_from(ranks.len()).ok()?;
-    let group_of = |earlier, comm, function| {
-        let output = ReturnState::output(0);
-        let arguments = [Value::Known(comm), output.clone()];
-        let returned = library.call_after(earlier, function, &arguments, Some)?;
-        let group = [8, 4]
-            .into_iter()
-            .find_map(|bytes| returned.read(output.clone(), bytes).known())?;
-        Some((returned, Value::Known(group)))
-    };
-    let (returned, group) = match side {
-        Group::Local => group_of(None, comm, own_group)?,
-        Group::Remote => group_of(None, comm, remote_group)?,
-    };
-    let (mut returned, everyone) = group_of(Some(returned), world, own_group)?;
-    let element =
-        |array, index: u32| ReturnState::output(array).with(Operator::Add, 4 * u64::from(index));
-    for (index, &rank) in (0..).zip(ranks) {
-        returned.write(&element(1, index), 4, Value::Known(rank.into()));
-    }
-    let arguments = [
-        group,
-        Value::Known(size.into()),
-        element(1, 0),
-        everyone,
-        element(2, 0),
-    ];
-    library.call_after(Some(returned), translation, &arguments, |returned| {
-        let translated = |rank| natural(&returned.read(element(2, rank), 4));
-        (0..size).map(translated).collect()
-    })
 }

@@ -58,7 +58,7 @@ fn check_objects(lines: &[String], handles: HandleRepresentation) {
         read: &read,
     };
     assert!(lines.last().unwrap().starts_with("flat"));
-    let mut world = 0;
+    let (mut world, mut window) = (0, 0);
     for line in &lines[1..] {
         let (kind, numbers) = line.split_once(' ').unwrap();
         let numbers: Vec<i64> = numbers
@@ -76,6 +76,38 @@ fn check_objects(lines: &[String], handles: HandleRepresentation) {
                 let expected: Vec<_> = [a, b, c].into_iter().flat_map(u32::try_from).collect();
                 let found = library.members([handle, world], expected.len() as u32);
                 assert_eq!(found, Some(expected), "{line}");
+            }
+            "file" | "window" => {
+                window = handle;
+                let side = if kind == "file" {
+                    Group::File
+                } else {
+                    Group::Window
+                };
+                let shape = library
+                    .group_shape(handle, side)
+                    .map(|it| [it.rank, it.size]);
+                assert_eq!(shape, Some([1, 3]), "{line}");
+                let found = library.world_ranks([handle, world], side, &[0, 1, 2]);
+                assert_eq!(
+                    found,
+                    Some([a, b, c].map(i32::cast_unsigned).into()),
+                    "{line}"
+                );
+            }
+            "group" => assert_eq!(
+                library.ranks_in_window(handle, window),
+                Some([a, b].map(i32::cast_unsigned).into())
+            ),
+            "neighbours" => {
+                let found = library
+                    .neighbours(handle)
+                    .and_then(|it| library.neighbour_ranks(handle, it));
+                assert_eq!(
+                    found.map(|[from, to]| [from[0], to[0], to[1]]),
+                    Some([a, b, c]),
+                    "{line}"
+                );
             }
             "datatype" => assert_eq!(
                 layout.datatype_size(handle, &read),

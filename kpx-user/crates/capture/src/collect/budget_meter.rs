@@ -26,15 +26,47 @@ impl UnattributedCpu {
     }
 }
 
+/// Ranks that yield their CPUs to each other switch so often that the events would crowd out their calls. So even
+/// without a budget, those probes go once they take this share of the host for this long.
+const FLOOD: f64 = 0.02;
+const FLOOD_NS: u64 = 10_000_000;
+
+#[derive(Default)]
+struct SwitchFlood {
+    since_ns: u64,
+    cost_ns: u64,
+    shedding: Option<Shedding>,
+}
+
+impl SwitchFlood {
+    fn review(&mut self, now_ns: u64, cpus: usize, table: &ProcessTable) -> Option<&Shedding> {
+        let elapsed_ns = now_ns.saturating_sub(self.since_ns);
+        if elapsed_ns >= FLOOD_NS {
+            if self.cost_ns as f64 > FLOOD * cpus as f64 * elapsed_ns as f64 && table.is_crowded() {
+                log::info!(
+                    "shedding the scheduler's tracepoints, as the ranks share CPUs and switch too often"
+                );
+                self.shedding = Some(Shedding {
+                    lacks_scheduler: true,
+                    ..Shedding::default()
+                });
+            }
+            (self.since_ns, self.cost_ns) = (now_ns, 0);
+        }
+        self.shedding.as_ref()
+    }
+}
+
 pub fn tracer_cpu_ns() -> u64 {
     clock_ns(ClockId::CLOCK_PROCESS_CPUTIME_ID) + crate::lease::companions_cpu_ns()
 }
 
 pub struct BudgetMeter {
     budget: Option<f64>,
-    online_cpus: usize,
+    pub online_cpus: usize,
     /// From the trace's start, if there is a budget.
     governor: Option<Governor>,
+    flood: SwitchFlood,
     /// The collector's time in this period that sheds nothing.
     setup_ns: u64,
     /// The symbolizer's CPU time when the governor last looked.
@@ -53,6 +85,7 @@ impl BudgetMeter {
             budget,
             online_cpus,
             governor: None,
+            flood: SwitchFlood::default(),
             setup_ns: 0,
             symbolizer_ns: 0,
             unattributed: UnattributedCpu::default(),
@@ -73,18 +106,23 @@ impl BudgetMeter {
     }
 
     pub fn charge(&mut self, function: ProbeId, cost_ns: u64) {
-        if let Some(governor) = &mut self.governor {
-            governor.charge(function, cost_ns);
+        match &mut self.governor {
+            Some(governor) => governor.charge(function, cost_ns),
+            None if function == ProbeId::SCHEDULER => self.flood.cost_ns += cost_ns,
+            None => {}
         }
     }
 
-    /// Returns what is to be shed from now on, if there is a governor.
+    /// Returns what is to be shed from now on, if anything can be.
     pub fn review(
         &mut self,
         unix_ns: u64,
         table: &mut ProcessTable,
         out: &RecordWriter,
     ) -> Option<&Shedding> {
+        if self.budget.is_none() {
+            return self.flood.review(unix_ns, self.online_cpus, table);
+        }
         // Reading an object's symbols is start-up work. It runs idle, within the budget's reserve.
         let before_ns = std::mem::replace(&mut self.symbolizer_ns, out.symbolizer_ns());
         if self.governor.as_ref()?.shedding.hot.is_empty() {

@@ -415,6 +415,7 @@ impl Collector {
         (self.meter).track_unattributed_cpu(&self.control.shedding, &self.table);
         self.follow_code();
         self.review_recorders();
+        self.review_cpu_readings();
         self.read_kernel_totals();
         if let Some(memory) = &mut self.memory {
             memory.watch_lines(&mut self.table, &mut self.out);

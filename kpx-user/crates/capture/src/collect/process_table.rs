@@ -3,6 +3,8 @@
 use kpx_common::events::{Header, Named, kind, load, start};
 use kpx_records::calls::{LinkGroup, Mode, Operation, ProbeId};
 use kpx_records::wording;
+use nix::sched::{CpuSet, sched_getaffinity};
+use nix::unistd::Pid;
 use rustc_hash::FxHashMap;
 
 use super::brief_tasks::{self, BriefTasks};
@@ -112,6 +114,20 @@ impl ProcessTable {
         self.has_recorders
             && (self.processes.get_mut(&pid))
                 .is_some_and(|it| it.take_recorded(until_ns, most, &mut self.pcontrol, out))
+    }
+
+    /// Whether the ranks outnumber the CPUs that they may use.
+    pub fn is_crowded(&self) -> bool {
+        let allowed = Vec::from_iter(
+            self.ranks()
+                .filter_map(|it| sched_getaffinity(Pid::from_raw(it.record.pid as i32)).ok()),
+        );
+        let is_used = |&cpu: &usize| allowed.iter().any(|it| it.is_set(cpu) == Ok(true));
+        (0..CpuSet::count())
+            .filter(is_used)
+            .take(allowed.len())
+            .count()
+            < allowed.len()
     }
 
     pub fn follows_pcontrol(&self) -> bool {
@@ -469,7 +485,7 @@ impl ProcessTable {
     /// Forgets what the calls that went unseen, or will, may have changed.
     pub fn follow_shedding(&mut self, before: &Shedding, after: &Shedding) {
         let unseen = || (before.shed().chain(after.shed())).filter_map(ProbeId::call);
-        let misses_frees = unseen().any(|call| call.operation == Operation::FreeCommunicator);
+        let misses_frees = unseen().any(|call| call.frees_communicator());
         let misses_requests = unseen().any(|call| {
             call.mode != Mode::Blocking && call.operation != Operation::Probe
                 || call.group() == LinkGroup::PointToPoint

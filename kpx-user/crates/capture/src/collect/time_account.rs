@@ -238,6 +238,10 @@ impl ThreadTimeAccount {
         self.blind_from_ns = Some(time_ns);
     }
 
+    pub fn was_blind_since(&self, time_ns: u64) -> bool {
+        self.blind_until_ns > time_ns || self.blind_from_ns.is_some()
+    }
+
     /// For when the scheduler's probes are shed, and when they are back.
     pub fn set_blind(&mut self, time_ns: u64, blind: bool) {
         if blind {

@@ -77,8 +77,7 @@ impl TimelineBuilder {
         };
         let from_ns = std::mem::replace(since_ns, to_ns.max(*since_ns));
         let duration_ns = *since_ns - from_ns;
-        let absences = &mut self.timeline.absences;
-        if duration_ns < SHORTEST_ABSENCE_NS || absences.len() >= MOST_ABSENCES_PER_RECORD {
+        if duration_ns < SHORTEST_ABSENCE_NS {
             return;
         }
         let reason = match *cpu {
@@ -96,13 +95,33 @@ impl TimelineBuilder {
             _ => return,
         };
         let by = self.preemptor.filter(|_| reason == Reason::Preempted);
-        absences.push(Absence {
+        let absence = Absence {
             from_ns,
             duration_ns,
             reason: reason.into(),
             by: by.as_ref().map(event::text).unwrap_or_default(),
             in_call: *in_call,
-        });
+        };
+        self.add_absence(absence);
+    }
+
+    /// For one that stands for all since its start.
+    pub fn replace_absences(&mut self, absence: Absence) {
+        while self
+            .timeline
+            .absences
+            .pop_if(|it| it.from_ns >= absence.from_ns)
+            .is_some()
+        {}
+        self.add_absence(absence);
+    }
+
+    fn add_absence(&mut self, absence: Absence) {
+        if absence.duration_ns >= SHORTEST_ABSENCE_NS
+            && self.timeline.absences.len() < MOST_ABSENCES_PER_RECORD
+        {
+            self.timeline.absences.push(absence);
+        }
     }
 
     /// Hands over what there is up to this time.

@@ -122,7 +122,7 @@ pub struct Shedding {
     pub whole_groups: BTreeSet<LinkGroup>,
     /// `MPI_Pcontrol` was hot, and is never probed again: a part of its calls would tell nothing.
     pub pcontrol_off: bool,
-    /// The tracer has no way to see the scheduler.
+    /// The tracer has no way to see the scheduler, or has given that up for good.
     pub lacks_scheduler: bool,
 }
 

@@ -145,5 +145,6 @@ impl RecorderMemory {
 impl Drop for RecorderMemory {
     fn drop(&mut self) {
         self.set_levels(&[level::ASLEEP; FUNCTIONS]);
+        self.control().cpu_reading_ticks.store(0, Release);
     }
 }

@@ -34,6 +34,7 @@ pub struct Abi {
     pub status: StatusLayout,
     /// What `MPI_Topo_test` answers for a grid, and for a graph that is not distributed.
     pub topologies: [i32; 2],
+    pub exclusive_lock: i32,
 }
 
 /// The text in a `char[]` variable.

@@ -23,6 +23,7 @@ pub const ABI: Abi = Abi {
     predefined_prefix: None,
     status: StatusLayout::MPICH,
     topologies: [2, 1],
+    exclusive_lock: 234,
 };
 
 /// A shared library exports the first, and a static link keeps the second.

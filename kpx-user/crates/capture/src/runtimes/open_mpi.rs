@@ -26,6 +26,7 @@ pub const ABI: Abi = Abi {
     predefined_prefix: Some("ompi_mpi_"),
     status: StatusLayout::OPEN_MPI,
     topologies: [1, 2],
+    exclusive_lock: 1,
 };
 
 pub fn is_implemented_by(image: &Image) -> bool {

@@ -26,6 +26,7 @@ pub const OF_ANOTHER: Abi = Abi {
     predefined_prefix: None,
     status: StatusLayout::UNKNOWN,
     topologies: [211, 212],
+    exclusive_lock: 301,
 };
 
 pub const OF_OPEN_MPI: Abi = Abi {

@@ -42,6 +42,10 @@ fn signature(function: ProbeId, call: &Call) -> Signature {
             .into_iter()
             .any(|it| call.has(it)),
         ),
+        (
+            traits::HAS_PARTNERS,
+            call.is_among_neighbours() || call.has(Argument::Group),
+        ),
         (traits::SENDS, call.sends()),
         (traits::RECEIVES, call.receives()),
         (traits::LEAVES_OUT_FIRST, call.leaves_out_first()),
@@ -69,6 +73,7 @@ fn action_of(function: ProbeId, call: &Call) -> u8 {
         && call.mode != Mode::Persistent
         && call.position(Argument::Comm) == Some(5);
     match call.operation {
+        _ if call.frees_communicator() => action::FREE_COMMUNICATOR,
         Operation::Message if is_plain && call.sends() => action::SEND,
         Operation::Message if is_plain => action::RECEIVE,
         Operation::Message => action::MESSAGE,
@@ -79,12 +84,12 @@ fn action_of(function: ProbeId, call: &Call) -> u8 {
         Operation::Start => action::START,
         Operation::Complete => action::COMPLETE,
         Operation::FreeRequest => action::FREE_REQUEST,
-        Operation::FreeCommunicator => action::FREE_COMMUNICATOR,
         Operation::Pcontrol => action::PCONTROL,
         Operation::Init | Operation::Finalize => action::BOUNDARY,
         Operation::MakeErrorHandler
         | Operation::Cancel
         | Operation::MakeCommunicator
+        | Operation::FreeCommunicator
         | Operation::Other => action::OTHER,
     }
 }

@@ -3,10 +3,10 @@
 //! at most six.
 
 use crate::calls::Argument::{
-    self, Comm, Count, Dest, Flag, HandleIn, HandleOut, Index, Indices, Length, Op, Partitions,
-    RecvBuffer, RecvCount, RecvCounts, RecvTag, RecvType, RecvTypes, RequestOut, Requests, Root,
-    SendBuffer, SendCount, SendCounts, SendTag, SendType, SendTypes, Source, Status, Statuses,
-    Type, X,
+    self, Comm, Count, Dest, FirstPartition, Flag, Group, HandleIn, HandleOut, Index, Indices,
+    LastPartition, Length, Manner, Op, Partitions, RecvBuffer, RecvCount, RecvCounts, RecvTag,
+    RecvType, RecvTypes, Request, RequestOut, Requests, Root, SendBuffer, SendCount, SendCounts,
+    SendTag, SendType, SendTypes, Source, Status, Statuses, Type, Window, X,
 };
 use crate::calls::Mode::{self, Blocking, Immediate, Persistent, Polling};
 use crate::calls::{Call, Operation, Pattern};
@@ -229,7 +229,14 @@ impl CallTable {
         let polls = "Request_get_status Request_get_status_all Request_get_status_any
             Request_get_status_some Parrived";
         self.add(polls, Other, Polling, &[]);
-        self.add("Pready Pready_range Pready_list", Other, Blocking, &[]);
+        self.add("Pready", Other, Blocking, &[&[X, Request]]);
+        self.add(
+            "Pready_range",
+            Other,
+            Blocking,
+            &[&[FirstPartition, LastPartition, Request]],
+        );
+        self.add("Pready_list", Other, Blocking, &[&[Length, X, Request]]);
         self.add("Cancel", Cancel, Blocking, &[&[HandleIn]]);
         self.add("Request_free", FreeRequest, Blocking, &[&[HandleIn]]);
     }
@@ -385,10 +392,10 @@ impl CallTable {
     fn one_sided(&mut self) {
         use Operation::OneSided;
         let transfers: [(&str, ArgumentPieces); 4] = [
-            ("Put", &[WRITTEN, TARGET, &[X]]),
-            ("Get", &[READ, TARGET, &[X]]),
-            ("Accumulate", &[WRITTEN, TARGET, &[X, X]]),
-            ("Get_accumulate", &[WRITTEN, READ, TARGET, &[Op, X]]),
+            ("Put", &[WRITTEN, TARGET, &[Window]]),
+            ("Get", &[READ, TARGET, &[Window]]),
+            ("Accumulate", &[WRITTEN, TARGET, &[X, Window]]),
+            ("Get_accumulate", &[WRITTEN, READ, TARGET, &[Op, Window]]),
         ];
         for (name, pieces) in transfers {
             self.add(name, OneSided, Blocking, pieces);
@@ -403,34 +410,63 @@ impl CallTable {
             "Fetch_and_op",
             OneSided,
             Blocking,
-            &[&[X, X, Type, Dest, X, Op, X]],
+            &[&[X, X, Type, Dest, X, Op, Window]],
         );
         self.add(
             "Compare_and_swap",
             OneSided,
             Blocking,
-            &[&[X, X, X, Type, Dest, X, X]],
+            &[&[X, X, X, Type, Dest, X, Window]],
         );
-        let windows =
-            "Win_create Win_allocate Win_allocate_shared Win_create_dynamic Win_free Win_fence
-            Win_post Win_start Win_complete Win_wait Win_lock Win_unlock Win_lock_all Win_unlock_all
-            Win_flush Win_flush_all Win_flush_local Win_flush_local_all Win_sync Win_set_info";
-        self.add(windows, OneSided, Blocking, &[]);
-        self.add("Win_test", OneSided, Polling, &[]);
+        let windows: [(&str, &[Argument]); 15] = [
+            ("Win_create", &[X, X, X, X, Comm, HandleOut]),
+            (
+                "Win_allocate Win_allocate_shared",
+                &[X, X, X, Comm, X, HandleOut],
+            ),
+            ("Win_create_dynamic", &[X, Comm, HandleOut]),
+            ("Win_free", &[HandleIn]),
+            ("Win_fence", &[Manner, Window]),
+            ("Win_post Win_start", &[Group, X, Window]),
+            ("Win_complete Win_wait", &[Window]),
+            ("Win_lock", &[Manner, Dest, X, Window]),
+            ("Win_unlock", &[Dest, Window]),
+            ("Win_lock_all", &[X, Window]),
+            ("Win_unlock_all", &[Window]),
+            ("Win_flush", &[Dest, Window]),
+            ("Win_flush_all", &[Window]),
+            ("Win_flush_local", &[Dest, Window]),
+            ("Win_flush_local_all Win_sync Win_set_info", &[Window]),
+        ];
+        for (names, arguments) in windows {
+            self.add(names, OneSided, Blocking, &[arguments]);
+        }
+        self.add("Win_test", OneSided, Polling, &[&[Window, Flag]]);
     }
 
     fn files(&mut self) {
         use Operation::File;
-        let control = "File_open File_close File_delete File_sync File_set_view File_set_size
-            File_preallocate File_seek File_seek_shared File_set_atomicity File_set_info";
-        self.add(control, File, Blocking, &[]);
+        self.add("File_open", File, Blocking, &[&[Comm, X, X, X, HandleOut]]);
+        self.add("File_close", File, Blocking, &[&[HandleIn]]);
+        self.add("File_delete", File, Blocking, &[]);
+        self.add(
+            "File_sync File_set_view File_set_size File_preallocate",
+            File,
+            Blocking,
+            &[&[Argument::File]],
+        );
+        self.add("File_seek", File, Blocking, &[]);
+        self.add(
+            "File_seek_shared File_set_atomicity File_set_info",
+            File,
+            Blocking,
+            &[&[Argument::File]],
+        );
         for (verb, data) in [("read", READ), ("write", WRITTEN)] {
             for form in ["", "_all", "_shared", "_ordered", "_at", "_at_all"] {
-                let file: &[Argument] = if form.starts_with("_at") {
-                    &[X, X]
-                } else {
-                    &[X]
-                };
+                let is_collective = form.ends_with("_all") || form == "_ordered";
+                let file = &[if is_collective { Argument::File } else { X }, X]
+                    [..1 + usize::from(form.starts_with("_at"))];
                 self.add(
                     &format!("File_{verb}{form}"),
                     File,
@@ -445,7 +481,7 @@ impl CallTable {
                         &[file, data, &[HandleOut]],
                     );
                 }
-                if form.ends_with("_all") || form == "_ordered" {
+                if is_collective {
                     self.add(
                         &format!("File_{verb}{form}_begin"),
                         File,

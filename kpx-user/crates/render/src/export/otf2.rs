@@ -1,6 +1,17 @@
-//! An OTF2 archive: calls as regions, and matched messages between world ranks.
+//! An OTF2 archive: calls as regions, and their messages, collectives and accesses between world ranks.
 
+/// Calls a function of the library on the writer's archive, or on a writer of that archive.
+macro_rules! call {
+    ($self:ident.$function:ident($($argument:expr),*)) => {
+        // SAFETY: handles come from the open archive and were checked for null, the pointers
+        // outlive the call, and one thread makes all calls.
+        $self.library.check(unsafe { ($self.library.$function)($($argument),*) })?
+    };
+}
+
+mod collectives;
 mod library;
+mod windows;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::CString;
@@ -11,9 +22,9 @@ use std::ptr::null_mut;
 use anyhow::{Result, ensure};
 
 pub use self::library::Otf2Library;
-use kpx_analysis::events::{CallEvent, Event, EventIndex};
+use kpx_analysis::events::{CallEvent, Event, EventIndex, Group};
 use kpx_records::RequestChange;
-use kpx_records::calls::{CallId, Operation, Pattern};
+use kpx_records::calls::{Call, CallId, Operation, Pattern};
 use kpx_records::wording::plain;
 
 use self::library::{ALWAYS_FLUSH, Handle};
@@ -39,15 +50,6 @@ const WORLD: u32 = 0;
 /// Events on its communicator name their peers by world rank.
 const GLOBAL_MEMBERS: u32 = 1;
 
-/// Calls a function of the library on the writer's archive, or on a writer of that archive.
-macro_rules! call {
-    ($self:ident.$function:ident($($argument:expr),*)) => {
-        // SAFETY: handles come from the open archive and were checked for null, the pointers
-        // outlive the call, and one thread makes all calls.
-        $self.library.check(unsafe { ($self.library.$function)($($argument),*) })?
-    };
-}
-
 pub struct Otf2Writer<'a> {
     library: &'a Otf2Library,
     event_index: &'a EventIndex<'a>,
@@ -60,6 +62,10 @@ pub struct Otf2Writer<'a> {
     communicators: BTreeMap<u32, (u32, BTreeSet<u64>)>,
     /// By track: the requests that are yet to complete. A send's is even, and a receive's odd.
     pending: BTreeSet<(u32, u64)>,
+    /// By region.
+    calls: Vec<Option<&'static Call>>,
+    collectives: collectives::OpenCollectives,
+    windows: windows::Windows,
     last_ns: u64,
     strings: u32,
 }
@@ -101,6 +107,9 @@ impl<'a> Otf2Writer<'a> {
             regions: BTreeMap::new(),
             communicators: BTreeMap::new(),
             pending: BTreeSet::new(),
+            calls: Vec::new(),
+            collectives: collectives::OpenCollectives::default(),
+            windows: windows::Windows::default(),
             last_ns: event_index.start_ns,
             strings: 0,
         };
@@ -183,6 +192,7 @@ impl<'a> Otf2Writer<'a> {
             call!(self.group(global, id, name, kind, PARADIGM_MPI, 0, size, members));
         }
         call!(self.communicator(global, WORLD, name, 1, UNDEFINED, 0));
+        let first_group = self.define_epochs(global)?;
         let others = BTreeMap::from_iter(std::mem::take(&mut self.communicators).into_values());
         for (id, ranks) in others {
             let (name, ranks) = (
@@ -192,7 +202,7 @@ impl<'a> Otf2Writer<'a> {
             let (size, members) = (ranks.len() as u32, ranks.as_ptr());
             call!(self.group(
                 global,
-                id + 1,
+                first_group + id - 1,
                 name,
                 GROUP_OF_RANKS,
                 PARADIGM_MPI,
@@ -200,9 +210,33 @@ impl<'a> Otf2Writer<'a> {
                 size,
                 members
             ));
-            call!(self.communicator(global, id, name, id + 1, WORLD, 0));
+            call!(self.communicator(global, id, name, first_group + id - 1, WORLD, 0));
         }
-        Ok(())
+        self.define_windows(global)
+    }
+
+    /// The id of a communicator that has at least these members.
+    fn communicator(&mut self, number: u32, places: impl IntoIterator<Item = u64>) -> u32 {
+        if number == 0 {
+            return WORLD;
+        }
+        let new = (self.communicators.len() as u32 + 1, BTreeSet::new());
+        let (id, ranks) = self.communicators.entry(number).or_insert(new);
+        ranks.extend(places);
+        *id
+    }
+
+    fn communicator_of(&mut self, group: &Group) -> u32 {
+        let known = self
+            .communicators
+            .get(&group.number)
+            .map_or(0, |it| it.1.len());
+        let places = if known < group.places.len() {
+            &group.places[..]
+        } else {
+            &[]
+        };
+        self.communicator(group.number, places.iter().map(|&it| it.into()))
     }
 
     /// The peer, communicator, tag and size of a message, as its sender or its receiver gives them.
@@ -210,13 +244,7 @@ impl<'a> Otf2Writer<'a> {
         let it = self.event_index.messages[message as usize];
         let places =
             [it.sender, it.receiver].map(|it| self.event_index.tracks[it as usize].place as u64);
-        let mut communicator = WORLD;
-        if it.communicator != 0 {
-            let new = (self.communicators.len() as u32 + 1, BTreeSet::new());
-            let (id, ranks) = self.communicators.entry(it.communicator).or_insert(new);
-            ranks.extend(places);
-            communicator = *id;
-        }
+        let communicator = self.communicator(it.communicator, places);
         (
             places[usize::from(is_sent)] as u32,
             communicator,
@@ -294,10 +322,28 @@ impl EventWriter for Otf2Writer<'_> {
         };
         let new = self.regions.len() as u32;
         let region = *self.regions.entry(call.row.call).or_insert(new);
+        if region == new {
+            self.calls.push(
+                CallId::of_symbol(self.event_index.catalog.call_name(call.row.call))
+                    .map(CallId::call),
+            );
+        }
         let (handle, _) = self.locations[call.track as usize];
         let (from_ns, to_ns) = (call.row.start_ns, call.row.end_ns);
         call!(self.enter(handle, null_mut(), from_ns, region));
-        let records = 2 + self.write_messages(handle, &call)?;
+        let records = 2 + match self.calls[region as usize] {
+            Some(known)
+                if known.operation == Operation::OneSided && !known.makes_communicator() =>
+            {
+                self.write_access(handle, known, &call)?
+            }
+            known => {
+                let begun = self.begin_collectives(handle, known, &call)?;
+                begun
+                    + self.write_messages(handle, &call)?
+                    + self.end_collectives(handle, known, &call)?
+            }
+        };
         self.locations[call.track as usize].1 += records as u64;
         call!(self.leave(handle, null_mut(), to_ns, region));
         self.last_ns = self.last_ns.max(to_ns);

@@ -36,7 +36,10 @@ pub fn blocks(prediction: &Prediction) -> Vec<Block> {
     let curved = platforms.iter();
     let curved = Vec::from_iter(curved.filter_map(|it| Some((it, it.curves.as_ref()?))));
     let mut blocks = vec![Block::graphic(legend(PARTS)), ranking(platforms)];
-    blocks.extend(caveats(prediction));
+    blocks.extend(caveats(
+        &prediction.caveats,
+        platforms.iter().map(|it| (&*it.name, &*it.caveats)),
+    ));
     blocks.extend([breakdown(platforms), tolerances(&curved)]);
     blocks.extend(curved.iter().map(|it| other_networks(it.0, it.1)));
     blocks
@@ -82,14 +85,17 @@ fn ranking(platforms: &[Forecast]) -> Block {
 }
 
 /// Each once, with the platforms that it is about. The unsound come first.
-fn caveats(prediction: &Prediction) -> Vec<Block> {
-    let general = prediction.caveats.iter().map(|it| (it, Vec::new()));
+pub fn caveats<'a>(
+    general: &'a [Caveat],
+    platforms: impl Iterator<Item = (&'a str, &'a [Caveat])>,
+) -> Vec<Block> {
+    let general = general.iter().map(|it| (it, Vec::new()));
     let mut notes: Vec<(&Caveat, Vec<&str>)> = general.collect();
-    for forecast in &prediction.platforms {
-        for caveat in &forecast.caveats {
+    for (name, caveats) in platforms {
+        for caveat in caveats {
             match notes.iter_mut().find(|it| it.0.message == caveat.message) {
-                Some(note) => note.1.push(&forecast.name),
-                None => notes.push((caveat, vec![&forecast.name])),
+                Some(note) => note.1.push(name),
+                None => notes.push((caveat, vec![name])),
             }
         }
     }

@@ -7,7 +7,7 @@ use crate::replay_trace::{NOBODY, Protocol};
 
 impl Simulator<'_> {
     #[inline]
-    fn ends(&self, index: usize) -> [ThreadLocation; 2] {
+    pub(super) fn ends(&self, index: usize) -> [ThreadLocation; 2] {
         let (message, places) = (&self.trace.messages[index], &self.target.places);
         let receiver = if message.receiver == NOBODY {
             message.sender
@@ -25,6 +25,11 @@ impl Simulator<'_> {
         match message.protocol {
             Protocol::BySize if f64::from(message.bytes) <= link.eager_limit.0 => None,
             Protocol::Eager => None,
+            Protocol::BySize | Protocol::Synchronous => Some(link.rendezvous),
+            Protocol::AfterPost => Some(Rendezvous::Background),
+            _ if link.rendezvous == Rendezvous::Pull && !self.target.needs_targets => {
+                Some(Rendezvous::Background)
+            }
             _ => Some(link.rendezvous),
         }
     }
@@ -42,6 +47,9 @@ impl Simulator<'_> {
     #[inline]
     pub(super) fn send(&mut self, index: usize) {
         let (message, [from, to]) = (&self.trace.messages[index], self.ends(index));
+        if message.protocol.is_one_sided() {
+            return self.access(index);
+        }
         let Some(style) = self.handshake(index) else {
             return self.push(index, self.threads[message.sender as usize].clock_s, true);
         };
@@ -129,10 +137,14 @@ impl Simulator<'_> {
         };
         let index = number as usize;
         let (message, [from, to]) = (&self.trace.messages[index], self.ends(index));
+        if message.protocol.is_one_sided() {
+            return self.answer(index, now_s);
+        }
         let (receiver, bytes) = (message.receiver as usize, f64::from(message.bytes));
+        let style = self.handshake(index).unwrap_or_default();
         let level = self.network.level(from, to);
         let (link, signal_s) = (level.link, level.empty.send.0);
-        match (event, link.rendezvous) {
+        match (event, style) {
             (SimEvent::Answer(_), style) => {
                 let takes_cpu = style == Rendezvous::Push;
                 self.threads[message.sender as usize].open_handshakes -= u32::from(takes_cpu);

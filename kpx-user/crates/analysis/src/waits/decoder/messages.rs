@@ -5,13 +5,14 @@ use kpx_records::{ANY, NO_PEER, Outcome};
 use super::requests::{Arguments, Posting};
 use super::{CallDecoder, NEVER_BLOCKING_BYTES};
 use crate::waits::call_cursor::{CallRow, Envelope};
-use crate::waits::communicator::ResolvedCommunicator;
+use crate::waits::communicator::{Channel, ResolvedCommunicator};
 use crate::waits::directory::ProcessIndex;
 use crate::waits::kinds::SendMode;
 use crate::waits::matching::{
     ANY_SOURCE, CallEntry, MatchResult, NO_OPERATION, Operation, QueueAddress, Side,
 };
 use crate::waits::observer::{PostedOperation, ReplayObserver};
+use crate::waits::processes::Route;
 use crate::waits::replay::Completions;
 use crate::waits::uncertainty::AffectedQueues;
 
@@ -34,23 +35,71 @@ impl<O: ReplayObserver> CallDecoder<'_, '_, O> {
         let mut posting = Posting {
             communicator: arguments.communicator,
             // Not every library fills in the status of a combined send and receive.
-            has_status: receives && send.is_none(),
+            has_status: receives && send.is_none() && arguments.channel == Channel::Plain,
             ..Posting::NOTHING
         };
         if let Some(mode) = send.filter(|_| arguments.send.peer != NO_PEER) {
-            self.post_send(mode, arguments.send, row, entry, &mut posting);
+            self.post_send(
+                mode,
+                (arguments.send, arguments.channel),
+                row,
+                entry,
+                &mut posting,
+            );
         }
         if receives && arguments.receive.peer != NO_PEER {
-            self.post_receive(arguments.receive, row, entry, &mut posting);
+            self.post_receive(
+                (arguments.receive, arguments.channel),
+                row,
+                entry,
+                &mut posting,
+            );
         }
         posting
+    }
+
+    /// Adds it to the traffic. Returns its peer, and its place among the messages between them since the last gap.
+    #[inline(always)]
+    pub(super) fn count_message(
+        &mut self,
+        communicator: u32,
+        envelope: Envelope,
+        is_fetched: bool,
+        row: &CallRow,
+    ) -> (Option<ProcessIndex>, u64) {
+        let world_rank =
+            (self.communicator(communicator, row)).and_then(|(_, it)| it.world_rank(envelope.peer));
+        let is_followed = self.follows(self.context.view.messages, row);
+        let (route, bytes) = (
+            Route {
+                world_rank,
+                is_fetched,
+            },
+            u64::try_from(envelope.bytes).ok(),
+        );
+        if let Some(sends) = &mut self.process.unseen_sends {
+            sends.add_send(row.start_ns, row.call, route, bytes.unwrap_or(0));
+        }
+        if let Some(bytes) = bytes.filter(|_| is_followed) {
+            self.context.observer.send_bytes(bytes);
+        }
+        let sent = self.process.traffic.entry(route).or_default();
+        sent.messages += 1;
+        sent.bytes = sent.bytes.saturating_add(bytes.unwrap_or(0));
+        sent.has_unknown_size |= bytes.is_none();
+        sent.lately += u64::from(is_followed);
+        if sent.peer.is_none() {
+            sent.peer =
+                world_rank.and_then(|rank| self.context.directory.find(self.process.job, rank));
+        }
+        (sent.peer, sent.lately)
     }
 
     #[inline]
     fn post_send(
         &mut self,
         mode: SendMode,
-        envelope: Envelope,
+        (envelope, channel): (Envelope, Channel),
         row: &CallRow,
         entry: CallEntry,
         posting: &mut Posting,
@@ -58,34 +107,27 @@ impl<O: ReplayObserver> CallDecoder<'_, '_, O> {
         let communicator = self.communicator(posting.communicator, row);
         let world_rank = communicator.and_then(|(_, it)| it.world_rank(envelope.peer));
         let coverage = self.context.view.messages;
-        let is_followed = self.follows(coverage, row) && mode != SendMode::Partitioned;
-        let (job, bytes) = (self.process.job, u64::try_from(envelope.bytes).ok());
-        if let Some(sends) = &mut self.process.unseen_sends {
-            sends.add_send(row.start_ns, row.call, world_rank, bytes.unwrap_or(0));
-        }
-        let sent = self.process.traffic.entry(world_rank).or_default();
-        sent.messages += 1;
-        sent.bytes = sent.bytes.saturating_add(bytes.unwrap_or(0));
-        sent.has_unknown_size |= bytes.is_none();
-        sent.lately += u64::from(is_followed);
-        if sent.receiver.is_none() {
-            sent.receiver = world_rank.and_then(|rank| self.context.directory.find(job, rank));
-        }
-        let (receiver, place) = (sent.receiver, sent.lately);
-        posting.bytes = Some(bytes.unwrap_or(u64::MAX));
+        let (receiver, place) = match mode {
+            // One was counted at its start, and the others carry no data.
+            SendMode::Partitioned | SendMode::Opening | SendMode::Closing => (
+                world_rank.and_then(|rank| self.context.directory.find(self.process.job, rank)),
+                0,
+            ),
+            _ => self.count_message(posting.communicator, envelope, false, row),
+        };
+        posting.bytes = Some(envelope.bytes.try_into().unwrap_or(u64::MAX));
         let may_block = match mode {
-            SendMode::Standard => !(0..NEVER_BLOCKING_BYTES).contains(&envelope.bytes),
-            SendMode::Synchronous | SendMode::Partitioned => true,
+            SendMode::Standard | SendMode::Neighbour => {
+                !(0..NEVER_BLOCKING_BYTES).contains(&envelope.bytes)
+            }
             SendMode::Buffered => false,
+            _ => true,
         };
         posting.is_unknown = may_block;
-        if !is_followed {
+        if !self.follows(coverage, row) {
             return;
         }
         self.context.queues.counts.seen += 1;
-        if let Some(bytes) = bytes {
-            self.context.observer.send_bytes(bytes);
-        }
         let Some((local, resolved, identity)) = communicator
             .and_then(|(local, resolved)| Some((local, resolved, resolved.identity?)))
             .filter(|_| world_rank.is_some() && envelope.tag >= 0)
@@ -103,7 +145,7 @@ impl<O: ReplayObserver> CallDecoder<'_, '_, O> {
         (send.source, send.tag, send.bytes) = (self.index, envelope.tag, envelope.bytes);
         send.follows_no_gap = self.follows_no_gap(local, resolved.is_world, coverage);
         let address = QueueAddress {
-            communicator: identity,
+            communicator: identity.on(channel),
             source: self.index,
             destination,
             tag: envelope.tag,
@@ -142,7 +184,7 @@ impl<O: ReplayObserver> CallDecoder<'_, '_, O> {
     #[inline]
     fn post_receive(
         &mut self,
-        envelope: Envelope,
+        (envelope, channel): (Envelope, Channel),
         row: &CallRow,
         entry: CallEntry,
         posting: &mut Posting,
@@ -164,7 +206,10 @@ impl<O: ReplayObserver> CallDecoder<'_, '_, O> {
                 row.end_ns,
             );
         };
-        let id = match self.claim_peek(posting.communicator, envelope) {
+        let identity = identity.on(channel);
+        let peeked =
+            (channel == Channel::Plain).then(|| self.claim_peek(posting.communicator, envelope));
+        let id = match peeked.flatten() {
             Some(peeked) => peeked,
             None => {
                 let source = match envelope.peer {
@@ -198,7 +243,7 @@ impl<O: ReplayObserver> CallDecoder<'_, '_, O> {
         let receive = &mut self.context.operations[id];
         (receive.posted, receive.posted_until_ns) = (entry, row.end_ns);
         receive.follows_no_gap = follows_no_gap;
-        receive.communicator = if resolved.is_world {
+        receive.communicator = if resolved.is_world && channel == Channel::Plain {
             0
         } else {
             identity.number()

@@ -1,8 +1,12 @@
 //! A process's requests, from their posting to their completion.
 
+use std::sync::Arc;
+
 use rustc_hash::FxHashMap;
 
-use crate::waits::call_cursor::Envelope;
+use super::windows::Epochs;
+use crate::waits::call_cursor::{CallRow, Envelope, RequestRow};
+use crate::waits::communicator::Channel;
 use crate::waits::kinds::Role;
 use crate::waits::matching::{MatchResult, NEVER, NO_OPERATION, OperationId, Operations};
 
@@ -42,9 +46,19 @@ impl Posting {
 #[derive(Clone, Copy)]
 pub struct Arguments {
     pub role: Role,
+    pub channel: Channel,
     pub communicator: u32,
     pub send: Envelope,
     pub receive: Envelope,
+}
+
+/// The call that made a persistent collective.
+#[derive(Clone)]
+pub struct PreparedCollective {
+    pub row: CallRow,
+    pub partners: Arc<[RequestRow]>,
+    /// Members may start them in any order, but make them in one.
+    pub ordinal: u32,
 }
 
 /// Requests are numbered in turn, and most complete before so many more are made.
@@ -111,7 +125,14 @@ impl PendingRequests {
 #[derive(Clone, Default)]
 pub struct Requests {
     pub pending: PendingRequests,
+    /// The postings of those pending ones that have several.
+    pub parts: FxHashMap<u64, Vec<Posting>>,
     pub persistent: FxHashMap<u64, Arguments>,
+    pub prepared_collectives: FxHashMap<u64, PreparedCollective>,
+    /// By communicator and call, how many of those have been made.
+    pub prepared_counts: FxHashMap<(u32, u32), u32>,
+    /// By window.
+    pub epochs: FxHashMap<u32, Epochs>,
     /// The receive of a message that a probe has seen, and its communicator and source as named.
     pub peeked: Option<(OperationId, u32, i32)>,
 }
@@ -119,7 +140,9 @@ pub struct Requests {
 impl Requests {
     /// For when completions will go unseen.
     pub fn abandon(&mut self, operations: &mut Operations) {
-        for posting in self.pending.drain() {
+        let parts = self.parts.drain().flat_map(|it| it.1);
+        let exposures = self.epochs.drain().flat_map(|it| it.1.exposure);
+        for posting in self.pending.drain().chain(parts).chain(exposures) {
             let_go(posting, operations);
         }
         self.forget_peek(operations);

@@ -43,7 +43,7 @@ pub enum MayBlock {
     No,
     /// A send that some libraries buffer.
     Perhaps,
-    /// A send that none is known to buffer.
+    /// A send that none is known to buffer, or a collective call that need not be a barrier.
     Likely,
     Surely,
 }

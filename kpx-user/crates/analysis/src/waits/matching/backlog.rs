@@ -149,8 +149,13 @@ fn unmatched_result(operation: &Operation, partners_begun: &[u64], known_ns: u64
 pub fn timing(operation: &Operation) -> OpTiming {
     let may_block = match (operation.side, operation.bytes) {
         _ if operation.is_racing => MayBlock::No,
-        (Side::Send(SendMode::Standard), NEVER_EAGER_BYTES..) => MayBlock::Likely,
-        (Side::Send(SendMode::Standard), ALWAYS_EAGER_BYTES..) => MayBlock::Perhaps,
+        (Side::Send(SendMode::Standard | SendMode::Neighbour), NEVER_EAGER_BYTES..) => {
+            MayBlock::Likely
+        }
+        (Side::Send(SendMode::Standard | SendMode::Neighbour), ALWAYS_EAGER_BYTES..) => {
+            MayBlock::Perhaps
+        }
+        (Side::Send(SendMode::Opening), _) => MayBlock::Perhaps,
         (Side::Send(SendMode::Synchronous) | Side::Receive, _) => MayBlock::Surely,
         _ => MayBlock::No,
     };

@@ -28,6 +28,8 @@ const FEWEST_SWEPT: usize = 1 << 10;
 pub struct MemberSlot {
     pub communicator: CommunicatorId,
     pub is_world: bool,
+    /// Of a persistent request, whose starts are seen when messages are.
+    pub is_started: bool,
     pub process: ProcessIndex,
     /// The group of an intercommunicator, and the rank.
     pub place: (bool, u32),
@@ -62,6 +64,7 @@ struct CommunicatorGroup {
     size: u32,
     traced: u32,
     is_world: bool,
+    is_started: bool,
     /// Whether any call has been matched or dropped.
     has_moved: bool,
     is_active: bool,
@@ -99,6 +102,7 @@ impl Collectives {
             size: slot.members,
             traced: traced(),
             is_world: slot.is_world,
+            is_started: slot.is_started,
             ..CommunicatorGroup::default()
         });
         let member = group
@@ -127,7 +131,19 @@ impl Collectives {
         }
     }
 
-    pub fn advance(&mut self, context: &MatchContext, operations: &mut Operations) {
+    pub fn advance(
+        &mut self,
+        context: &MatchContext,
+        ends_messages: bool,
+        operations: &mut Operations,
+    ) {
+        let is_last = |group: &CommunicatorGroup| {
+            if group.is_started {
+                ends_messages
+            } else {
+                context.is_last
+            }
+        };
         for index in operations.left_instances.drain(..) {
             let users = &mut self.instances.users[index as usize];
             *users -= 1;
@@ -138,6 +154,10 @@ impl Collectives {
             let Some(group) = self.groups.get_mut(&identity) else {
                 return false;
             };
+            let context = &MatchContext {
+                is_last: is_last(group),
+                ..*context
+            };
             group.align(identity, context, operations);
             group.emit_all(context, &mut self.instances, operations, &mut self.counts);
             if context.is_last || group.longest_queue() > MOST_IN_FLIGHT {
@@ -146,8 +166,8 @@ impl Collectives {
             group.is_active = group.longest_queue() > 0;
             group.is_active
         });
-        if context.is_last {
-            self.groups.clear();
+        if context.is_last || ends_messages {
+            self.groups.retain(|_, it| !is_last(it));
         } else if self.groups.len() > self.sweep_at.max(FEWEST_SWEPT) {
             (self.groups).retain(|_, it| it.is_active || it.is_world || !it.is_all_in_step());
             self.sweep_at = self.groups.len() + FEWEST_SWEPT;
@@ -343,6 +363,10 @@ impl GroupMember {
                 may_block: match dependence(call) {
                     Dependence::Everyone { surely: true, .. } => MayBlock::Surely,
                     Dependence::Root if call.source == other => MayBlock::Surely,
+                    Dependence::Everyone {
+                        kind: WaitKind::WaitAtCollective,
+                        ..
+                    } => MayBlock::Likely,
                     _ => MayBlock::No,
                 },
                 signature: [signature(call); 2],

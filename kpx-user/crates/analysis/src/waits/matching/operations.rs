@@ -46,6 +46,8 @@ pub enum Side {
     Send(SendMode),
     Receive,
     Collective(Dependence),
+    /// What a one-sided call may need of its target, or of the holder of a lock.
+    Target,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -259,14 +261,20 @@ impl Operations {
         self[receive].is_paired = true;
         self[receive].partner_end_ns = self[send].end_ns;
         self[send].partner_end_ns = self[receive].end_ns;
+        let kinds = match self[send].side {
+            Side::Send(SendMode::Neighbour) => [WaitKind::WaitAtCollective; 2],
+            Side::Send(SendMode::Opening) => [WaitKind::LatePost, WaitKind::LateComplete],
+            Side::Send(SendMode::Closing) => [WaitKind::LateTarget, WaitKind::LateComplete],
+            _ => [WaitKind::LateReceiver, WaitKind::LateSender],
+        };
         let for_send = MatchResult::Partner {
             entry: received,
-            kind: WaitKind::LateReceiver,
+            kind: kinds[0],
             binds: self[send].side == Side::Send(SendMode::Synchronous),
         };
         let for_receive = MatchResult::Partner {
             entry: sent,
-            kind: WaitKind::LateSender,
+            kind: kinds[1],
             binds: true,
         };
         self.decide(send, for_send);

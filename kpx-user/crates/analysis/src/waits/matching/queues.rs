@@ -12,7 +12,7 @@ use super::operations::{MatchResult, OperationId, Operations};
 use super::queue::{MatchQueue, QueueState};
 use crate::waits::communicator::CommunicatorId;
 use crate::waits::directory::ProcessIndex;
-use crate::waits::processes::MpiProcess;
+use crate::waits::processes::{MpiProcess, Route};
 use crate::waits::uncertainty::{AffectedQueues, UncertainSpan};
 
 /// Idle queues are cleared away when there are this many, as in a program that never reuses a tag.
@@ -287,7 +287,7 @@ fn known(address: QueueAddress, any_sender_ns: u64, context: &MatchContext) -> K
     let receiver = &context.processes[address.destination as usize];
     let sender = context.processes.get(address.source as usize);
     let has_finalized = |process: &MpiProcess| process.finalize.is_some();
-    let pair = sender.and_then(|sender| sender.traffic.get(&receiver.world_rank));
+    let pair = sender.and_then(|sender| sender.traffic.get(&Route::to(receiver.world_rank)));
     KnownUntil {
         sends_ns: sender.map_or(any_sender_ns, |sender| {
             sender.sends_known_ns(Some(communicator), now_ns)
@@ -326,6 +326,7 @@ fn uncertain_times(
                 receives && communicator == address.communicator && fits
             }
             AffectedQueues::Pools => receives && address.is_pool(),
+            AffectedQueues::Channel(communicator) => communicator == address.communicator,
         };
         let uncertain_spans = processes[process as usize]
             .uncertain_spans

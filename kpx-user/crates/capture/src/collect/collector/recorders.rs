@@ -44,6 +44,7 @@ pub struct Recorders {
     ends: Vec<OwnedFd>,
     term_ns: u64,
     reviewed_ns: u64,
+    judged_ranks: usize,
 }
 
 impl Recorders {
@@ -56,6 +57,7 @@ impl Recorders {
             ends: Vec::new(),
             term_ns: lease::term(request.budget.is_some()).as_nanos() as u64 + LEASE_MARGIN_NS,
             reviewed_ns: 0,
+            judged_ranks: 0,
         }
     }
 
@@ -244,6 +246,19 @@ impl Collector {
         }
     }
 
+    /// Whether ranks share CPUs is judged anew when their number has changed.
+    pub(super) fn review_cpu_readings(&mut self) {
+        let ranks = self.table.recorded_pids().len();
+        let is_settled = ranks > self.meter.online_cpus || !self.table.is_starting_up();
+        if is_settled
+            && std::mem::replace(&mut self.recorders.judged_ranks, ranks) != ranks
+            && self.table.is_crowded()
+        {
+            (self.table.iter_mut().flat_map(|it| &mut it.recorded))
+                .for_each(|it| it.want_cpu_readings());
+        }
+    }
+
     /// Returns whether there are any.
     pub(super) fn set_recorder_levels(&mut self) -> bool {
         if self.table.has_recorders {
@@ -260,10 +275,11 @@ impl Collector {
         if !self.table.has_recorders || self.header.budget.is_none() {
             return;
         }
-        // The governor takes a function's cost to be spread over the ranks, but one collector works for all.
+        // The governor takes a function's cost to be spread over the ranks' CPUs, but one collector works for all.
         let (costs, follows_pcontrol) = (self.recorders.costs, self.table.follows_pcontrol());
-        let each_ns =
-            (costs.with_events + costs.collector * self.table.recorded_pids().len() as f64) as u64;
+        let each_ns = (costs.with_events
+            + costs.collector * self.table.recorded_pids().len().min(self.meter.online_cpus) as f64)
+            as u64;
         for recorded in self.table.iter_mut().flat_map(|it| &mut it.recorded) {
             if std::mem::take(&mut recorded.has_had_events) {
                 for (function, count) in ProbeId::of_mpi()

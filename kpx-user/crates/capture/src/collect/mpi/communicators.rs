@@ -1,12 +1,13 @@
-//! Numbers a process's communicators, and finds out who is in them.
+//! Numbers a process's communicators, windows and files, and finds out who is in them.
 //!
 //! The members are read from the process's memory some time after the call that used the
 //! communicator, when it may have been freed and its handle reused. The event of that free is then
 //! already in the ring, so a reading is withdrawn when an earlier free turns up.
 
+use kpx_binary::accessors::value::mask;
 use kpx_binary::accessors::{Group, Neighbours};
 use kpx_common::events::decode;
-use kpx_common::handles::{CONTEXT_FIELDS, Shape};
+use kpx_common::handles::{CONTEXT_FIELDS, FILE, Shape, WINDOW};
 use kpx_records::calls::Argument;
 use kpx_records::{ANY, Birth, Communicator, Content, Membership, RecordSink};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -32,7 +33,12 @@ struct KnownCommunicator {
     id: u32,
     /// `None` until a call has used it.
     shape: Option<Shape>,
+    /// A window's or a file's, from its parent.
+    inherited: Option<Shape>,
+    /// Its handle as the library takes it.
+    raw: u64,
     neighbours: Option<Neighbours>,
+    neighbour_ranks: Option<Option<[Vec<i32>; 2]>>,
     /// When the latest reading ended; 0 for none.
     read_ns: u64,
     /// The peers that have been looked up, while there are others to look up.
@@ -85,13 +91,41 @@ impl Communicators {
             {
                 known.id
             }
-            _ => self.learn(handle, shape, peers, world, code),
+            _ => self.learn([handle; 2], shape, peers, world, code),
         }
+    }
+
+    /// The same for a window or a file, of which only the recorder gives a shape.
+    pub fn used_object(
+        &mut self,
+        call: &Invocation,
+        raw: u64,
+        peers: [i32; 2],
+        code: &ProcessCode,
+    ) -> u32 {
+        let handle =
+            raw & call.abi.map_or(0, |it| mask(it.handle_bytes.into())) | call.call.handle_mark();
+        let known = self.by_handle.get(&handle);
+        let shape = Some(call.enter.shape)
+            .filter(|it| it.size > 0)
+            .or_else(|| known?.shape.or(known?.inherited))
+            .or_else(|| {
+                ask(code, |it| {
+                    it.group_shape(raw, peer_group(handle, Shape::UNKNOWN))
+                })
+            });
+        self.learn(
+            [handle, raw],
+            shape.unwrap_or(Shape::UNKNOWN),
+            peers,
+            call.predefined.comm_world,
+            code,
+        )
     }
 
     fn learn(
         &mut self,
-        handle: u64,
+        [handle, raw]: [u64; 2],
         shape: Shape,
         peers: [i32; 2],
         world: Option<u64>,
@@ -101,7 +135,7 @@ impl Communicators {
             Some(known) if known.shape == Some(shape) => {
                 (known.id, known.is_postponed, known.asked.is_some())
             }
-            _ => (self.describe(handle, shape, world), true, true),
+            _ => (self.describe([handle, raw], shape, world), true, true),
         };
         if is_unread && (peers.iter().any(|&it| it >= 0 || it == ANY) || self.may_read()) {
             self.read(handle, shape, world, code);
@@ -115,10 +149,10 @@ impl Communicators {
         id
     }
 
-    fn describe(&mut self, handle: u64, shape: Shape, world: Option<u64>) -> u32 {
-        let id = match self.by_handle.get(&handle) {
-            Some(known) if known.shape.is_none() => known.id,
-            _ => self.introduce(handle),
+    fn describe(&mut self, [handle, raw]: [u64; 2], shape: Shape, world: Option<u64>) -> u32 {
+        let (id, is_derived) = match self.by_handle.get(&handle) {
+            Some(known) if known.shape.is_none() => (known.id, known.inherited.is_some()),
+            _ => (self.introduce(handle), false),
         };
         let [rank, size, remote_size] =
             [shape.rank, shape.size, shape.remote_size].map(|value| u32::try_from(value).ok());
@@ -136,7 +170,8 @@ impl Communicators {
         let known = KnownCommunicator {
             id,
             shape: Some(shape),
-            is_postponed: has_others && Some(handle) != world,
+            raw,
+            is_postponed: has_others && Some(handle) != world && !is_derived,
             ..KnownCommunicator::default()
         };
         self.by_handle.insert(handle, known);
@@ -152,13 +187,20 @@ impl Communicators {
     ) -> Option<()> {
         let known = self.by_handle.get_mut(&handle)?;
         std::mem::take(&mut known.is_postponed).then_some(())?;
+        // Windows, or files, of the same members count as one. Their collective calls have to be in one order anyway.
+        let shared_context = Some(((handle & (WINDOW | FILE)) >> 32) as u32).filter(|&it| it != 0);
         let members = match self.listed.get(&handle) {
             Some((members, fields)) => Membership {
-                context: world.and_then(|world| context_among(*fields, world, code)),
+                context: shared_context.or_else(|| context_among(*fields, world?, code)),
                 ..members.clone()
             },
             None => {
-                let members = read_members([handle, world?], shape, code)?;
+                let members = read_members(
+                    [known.raw, world?],
+                    (peer_group(handle, shape), shape),
+                    shared_context,
+                    code,
+                )?;
                 known.read_ns = monotonic_ns();
                 members
             }
@@ -176,7 +218,11 @@ impl Communicators {
         known.asked.as_mut()?.insert(peer).then_some(())?;
         let shape = known.shape.filter(|&shape| peer < peer_count(shape))?;
         let world_rank = ask(code, |it| {
-            it.world_ranks(handles, peer_group(shape), &[peer])
+            it.world_ranks(
+                [known.raw, handles[1]],
+                peer_group(handles[0], shape),
+                &[peer],
+            )
         })?;
         known.read_ns = monotonic_ns();
         self.unwritten.push(CommunicatorRecord::Members(Membership {
@@ -232,7 +278,15 @@ impl Communicators {
 
     /// Returns the id of the communicator that a call has made.
     pub fn made(&mut self, handle: u64, call: &Invocation, finished: &FinishedCall) -> u32 {
+        let handle = handle | call.call.handle_mark();
         let (communicator, split) = (self.introduce(handle), as_split(call));
+        if let Some(known) = self
+            .by_handle
+            .get_mut(&handle)
+            .filter(|_| call.call.handle_mark() != 0)
+        {
+            known.inherited = Some(call.enter.shape);
+        }
         self.unwritten.push(CommunicatorRecord::Birth(Birth {
             process: 0,
             communicator,
@@ -291,6 +345,14 @@ impl Communicators {
         known.neighbours
     }
 
+    pub fn neighbour_ranks(&mut self, handle: u64, code: &ProcessCode) -> Option<&[Vec<i32>; 2]> {
+        let counts = self.neighbours(handle, code)?;
+        let known = &mut self.by_handle.get_mut(&handle)?.neighbour_ranks;
+        known
+            .get_or_insert_with(|| ask(code, |it| it.neighbour_ranks(handle, counts)))
+            .as_ref()
+    }
+
     pub fn write(&mut self, process: u32, sink: &mut dyn RecordSink) {
         for note in self.unwritten.drain(..) {
             sink.put(match note {
@@ -306,19 +368,21 @@ impl Communicators {
     }
 }
 
-fn peer_group(shape: Shape) -> Group {
-    if shape.remote_size > 0 {
-        Group::Remote
-    } else {
-        Group::Local
+fn peer_group(handle: u64, shape: Shape) -> Group {
+    match handle & (WINDOW | FILE) {
+        WINDOW => Group::Window,
+        FILE => Group::File,
+        _ if shape.remote_size > 0 => Group::Remote,
+        _ => Group::Local,
     }
 }
 
 fn peer_count(shape: Shape) -> u32 {
-    match peer_group(shape) {
-        Group::Remote => shape.remote_size as u32,
-        Group::Local => shape.size as u32,
-    }
+    (if shape.remote_size > 0 {
+        shape.remote_size
+    } else {
+        shape.size
+    }) as u32
 }
 
 fn context_among(fields: [u16; CONTEXT_FIELDS], world: u64, code: &ProcessCode) -> Option<u32> {
@@ -326,18 +390,23 @@ fn context_among(fields: [u16; CONTEXT_FIELDS], world: u64, code: &ProcessCode) 
     ask(code, |reader| reader.context_among(fields, [world, own]))
 }
 
-fn read_members(handles: [u64; 2], shape: Shape, code: &ProcessCode) -> Option<Membership> {
+fn read_members(
+    handles: [u64; 2],
+    (group, shape): (Group, Shape),
+    context: Option<u32>,
+    code: &ProcessCode,
+) -> Option<Membership> {
     let own = code.runtimes.mpi.loaded.as_ref()?.predefined.comm_self?;
     let whole = Some(peer_count(shape)).filter(|&count| count <= MOST_READ_WHOLE);
     let peer: Vec<u32> = (0..whole.unwrap_or(1)).collect();
     ask(code, |reader| {
-        let world_rank = reader.world_ranks(handles, peer_group(shape), &peer)?;
-        let leader = match peer_group(shape) {
-            Group::Local => world_rank.first().copied(),
+        let world_rank = reader.world_ranks(handles, group, &peer)?;
+        let leader = match group {
             Group::Remote => reader.world_ranks(handles, Group::Local, &[0])?.pop(),
+            _ => world_rank.first().copied(),
         };
         Some(Membership {
-            context: reader.context([handles[0], handles[1], own]),
+            context: context.or_else(|| reader.context([handles[0], handles[1], own])),
             leader,
             peer,
             world_rank,
@@ -350,6 +419,7 @@ fn read_members(handles: [u64; 2], shape: Shape, code: &ProcessCode) -> Option<M
 fn as_split(call: &Invocation) -> Option<[i32; 2]> {
     let int = |position: usize| Some(*call.enter.arguments.get(position)? as i32);
     match call.call.name.as_str() {
+        _ if call.call.handle_mark() != 0 => Some([0, 0]),
         "MPI_Comm_split" => Some([int(1)?, int(2)?]),
         "MPI_Comm_dup" | "MPI_Comm_dup_with_info" => Some([0, 0]),
         "MPI_Cart_create"

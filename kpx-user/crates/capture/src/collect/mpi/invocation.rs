@@ -78,6 +78,34 @@ impl Invocation<'_> {
         })
     }
 
+    /// A window's or a file's handle, as the library takes it.
+    #[inline]
+    pub fn object(&self) -> Option<u64> {
+        // A file's is a pointer in every ABI.
+        self.handle(Argument::Window)
+            .or_else(|| self.abi.and(self.raw(Argument::File)))
+    }
+
+    /// What it sends with, or else how it locks or fences.
+    pub fn send_tag(&self) -> i32 {
+        match self.int(Argument::Manner) {
+            None => self.tag(Argument::SendTag),
+            Some(kind) if self.call.has(Argument::Dest) => {
+                self.abi.is_some_and(|it| it.exclusive_lock == kind).into()
+            }
+            Some(assertions) => (assertions != 0).into(),
+        }
+    }
+
+    /// How many it marks as ready.
+    pub fn ready_partitions(&self) -> u64 {
+        let range = self
+            .int(Argument::FirstPartition)
+            .zip(self.int(Argument::LastPartition));
+        let count = range.map(|(first, last)| last.saturating_sub(first).saturating_add(1));
+        count.or(self.int(Argument::Length)).unwrap_or(1).max(0) as u64
+    }
+
     /// A rank argument, as a recording stores it.
     pub fn peer(&self, argument: Argument) -> i32 {
         self.int(argument)

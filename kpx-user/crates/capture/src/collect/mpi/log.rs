@@ -1,5 +1,6 @@
 //! One thread's single calls, in the columns of a `Calls` record.
 
+use kpx_common::calls::Partner;
 use kpx_records::{ANY, Calls, NO_PEER, Outcome, RequestChange, UNKNOWN_PEER};
 
 /// Long enough to compress well, short enough to cost a thousand threads little memory.
@@ -63,6 +64,28 @@ impl CallLog {
         columns.request_bytes.push(status.stored_bytes());
         self.last_request = number;
         self.requests += 1;
+    }
+
+    pub fn add_partner(&mut self, partner: Partner) {
+        let change = if partner.is_source == 0 {
+            RequestChange::SendsTo
+        } else {
+            RequestChange::ReceivesFrom
+        };
+        let peer = if partner.rank < 0 {
+            NO_PEER
+        } else {
+            partner.rank
+        };
+        self.add_request(
+            self.last_request,
+            change,
+            Envelope {
+                peer,
+                tag: ANY,
+                bytes: Some(partner.bytes),
+            },
+        );
     }
 
     pub fn add_hidden_wildcard(&mut self) {

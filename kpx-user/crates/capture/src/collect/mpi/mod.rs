@@ -4,6 +4,7 @@ mod communicator_reader;
 mod communicators;
 mod invocation;
 mod log;
+mod partners;
 mod requests;
 mod totals;
 mod tracker;

@@ -36,6 +36,9 @@ pub struct PersistentRequest {
     pub volume: Volume,
     pub sends: bool,
     pub receives: bool,
+    /// Those that it has, if any, and those that have been marked ready since its start.
+    pub partitions: u64,
+    pub ready: u64,
 }
 
 #[derive(Default)]
@@ -64,7 +67,13 @@ impl Requests {
         number
     }
 
-    pub fn prepare(&mut self, handle: u64, volume: Volume, sends: bool, receives: bool) -> u64 {
+    pub fn prepare(
+        &mut self,
+        handle: u64,
+        volume: Volume,
+        [sends, receives]: [bool; 2],
+        partitions: u64,
+    ) -> u64 {
         let number = self.next_number();
         self.persistent.insert(
             handle,
@@ -73,13 +82,24 @@ impl Requests {
                 volume,
                 sends,
                 receives,
+                partitions,
+                ready: 0,
             },
         );
         number
     }
 
-    pub fn persistent(&self, handle: u64) -> Option<PersistentRequest> {
-        self.persistent.get(&handle).copied()
+    pub fn start(&mut self, handle: u64) -> Option<PersistentRequest> {
+        let request = self.persistent.get_mut(&handle)?;
+        request.ready = 0;
+        Some(*request)
+    }
+
+    /// Returns the request's number if these were its last partitions.
+    pub fn mark_ready(&mut self, handle: u64, partitions: u64) -> Option<u64> {
+        let request = self.persistent.get_mut(&handle)?;
+        request.ready = request.ready.saturating_add(partitions);
+        (partitions > 0 && request.ready == request.partitions).then_some(request.number)
     }
 
     pub fn push(&mut self, handle: u64, request: PendingRequest) {

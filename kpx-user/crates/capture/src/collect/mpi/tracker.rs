@@ -9,6 +9,7 @@ use kpx_records::{ANY, NO_PEER, Outcome, RequestChange, SiteInterval, UNKNOWN_PE
 use super::communicators::Communicators;
 use super::invocation::Invocation;
 use super::log::{CallLog, Envelope, FinishedCall};
+use super::partners::GroupReadings;
 use super::requests::{PendingReceive, PendingRequest, Requests};
 use super::totals::{SiteIndex, SiteTable, SiteTotals};
 use super::volume;
@@ -32,6 +33,7 @@ pub struct CallTracker {
     sites: SiteTable,
     requests: Requests,
     pub communicators: Communicators,
+    groups: GroupReadings,
     /// The recorder has the counts and the bytes, so single calls add only their times.
     pub is_counted_elsewhere: bool,
 }
@@ -45,9 +47,10 @@ impl CallTracker {
             self.sites.at(site).totals.count += 1;
         }
         match id.call().operation {
-            Operation::FreeCommunicator => self
-                .communicators
-                .doubt(enter.handle_in, enter.header.time_ns),
+            _ if id.call().frees_communicator() => self.communicators.doubt(
+                enter.handle_in | id.call().handle_mark(),
+                enter.header.time_ns,
+            ),
             Operation::Finalize => self.communicators.doubt_all(enter.header.time_ns),
             _ => {}
         }
@@ -112,15 +115,10 @@ impl CallTracker {
             start_ns,
             end_ns: call.exit.map_or(start_ns, |exit| exit.header.time_ns),
             outcome,
-            communicator: handle.map_or(0, |handle| {
-                let peers = [call.peer(Argument::Dest), call.peer(Argument::Source)];
-                let world = call.predefined.comm_world;
-                self.communicators
-                    .used(handle, call.enter.shape, peers, world, code)
-            }),
+            communicator: self.communicator(call, code),
             send: Envelope {
                 peer: call.peer(destination),
-                tag: call.tag(Argument::SendTag),
+                tag: call.send_tag(),
                 bytes: Some(0),
             },
             receive: Envelope {
@@ -138,6 +136,10 @@ impl CallTracker {
             if matches!(outcome, Outcome::Done | Outcome::Unfinished) {
                 let neighbours = || self.communicators.neighbours(handle?, code);
                 let volume = call.volume.unwrap_or_else(|| volume::of(call, neighbours));
+                if call.call.is_among_neighbours() || call.call.has(Argument::Group) {
+                    self.groups
+                        .log_partners(call, &mut self.communicators, code, log);
+                }
                 let is_wildcard = finished.receive.peer == ANY;
                 self.apply(site, call, volume, &mut finished, log);
                 if is_wildcard && finished.receive.peer != ANY {
@@ -146,6 +148,23 @@ impl CallTracker {
             }
         }
         log.add_call(&finished);
+    }
+
+    #[inline(always)]
+    fn communicator(&mut self, call: &Invocation, code: &ProcessCode) -> u32 {
+        let peers = [call.peer(Argument::Dest), call.peer(Argument::Source)];
+        match call.handle(Argument::Comm) {
+            Some(handle) => (self.communicators).used(
+                handle,
+                call.enter.shape,
+                peers,
+                call.predefined.comm_world,
+                code,
+            ),
+            None => call.object().map_or(0, |raw| {
+                self.communicators.used_object(call, raw, peers, code)
+            }),
+        }
     }
 
     fn apply(
@@ -158,6 +177,16 @@ impl CallTracker {
     ) {
         let made = call.made(Argument::HandleOut);
         match call.call.operation {
+            _ if call.call.makes_communicator() => {
+                finished.new_communicator =
+                    made.map_or(0, |handle| self.communicators.made(handle, call, finished));
+                self.post(call.made(Argument::RequestOut), None, log);
+            }
+            _ if call.call.frees_communicator() => {
+                finished.communicator = self
+                    .communicators
+                    .freed(call.enter.handle_in | call.call.handle_mark())
+            }
             Operation::Message
             | Operation::Collective(_)
             | Operation::OneSided
@@ -187,14 +216,14 @@ impl CallTracker {
                 RequestChange::Freed,
                 Envelope::UNKNOWN,
             ),
-            Operation::MakeCommunicator => {
-                finished.new_communicator =
-                    made.map_or(0, |handle| self.communicators.made(handle, call, finished));
-                self.post(call.made(Argument::RequestOut), None, log);
-            }
-            Operation::Other => self.post(made, None, log),
-            Operation::FreeCommunicator => {
-                finished.communicator = self.communicators.freed(call.enter.handle_in)
+            Operation::Other => {
+                let request = call.handle(Argument::Request);
+                if let Some(number) =
+                    request.and_then(|it| self.requests.mark_ready(it, call.ready_partitions()))
+                {
+                    log.add_request(number, RequestChange::Readied, Envelope::UNKNOWN);
+                }
+                self.post(made, None, log)
             }
             _ => {}
         }
@@ -236,7 +265,12 @@ impl CallTracker {
         }
         if call.call.mode == Mode::Persistent {
             let number = request.map_or(0, |handle| {
-                self.requests.prepare(handle, volume, sends, receives)
+                self.requests.prepare(
+                    handle,
+                    volume,
+                    [sends, receives],
+                    call.int(Argument::Partitions).unwrap_or(0) as u64,
+                )
             });
             return log.add_request(number, RequestChange::Prepared, Envelope::UNKNOWN);
         }
@@ -290,7 +324,7 @@ impl CallTracker {
         for index in 0..call.int(Argument::Length).unwrap_or(1).max(0) as usize {
             let handle = call.request(index);
             let Some((handle, request)) =
-                handle.and_then(|handle| Some((handle, self.requests.persistent(handle)?)))
+                handle.and_then(|handle| Some((handle, self.requests.start(handle)?)))
             else {
                 self.record_posting(site, Volume::UNKNOWN, false, false);
                 log.add_request(0, RequestChange::Started, Envelope::UNKNOWN);
@@ -363,6 +397,7 @@ impl CallTracker {
             self.record_arrival(receive, None);
         }
         self.communicators.renew_allowance();
+        self.groups.end_interval();
         self.sites.take()
     }
 }

@@ -99,8 +99,7 @@ impl Blocks for Side<'_> {
     }
 }
 
-/// A receive counts with the size of its buffer here.
-pub fn of(call: &Invocation, neighbours: impl FnOnce() -> Option<Neighbours>) -> Volume {
+fn sides<'a>(call: &'a Invocation) -> [Side<'a>; 2] {
     use Argument as A;
     let send = Side {
         call,
@@ -118,6 +117,23 @@ pub fn of(call: &Invocation, neighbours: impl FnOnce() -> Option<Neighbours>) ->
         counts: A::RecvCounts,
         datatype: A::RecvType,
     };
+    [send, receive]
+}
+
+/// The bytes at a place among a neighbourhood collective's sources or destinations.
+pub fn of_neighbour(call: &Invocation, is_source: bool, place: u64) -> Option<u64> {
+    match &sides(call)[usize::from(is_source)] {
+        side if side.is_vector() => known(decode(
+            call.array(side.index).chunks_exact(8).nth(place as usize)?,
+        )),
+        side => side.block(),
+    }
+}
+
+/// A receive counts with the size of its buffer here.
+pub fn of(call: &Invocation, neighbours: impl FnOnce() -> Option<Neighbours>) -> Volume {
+    use Argument as A;
+    let [send, receive] = sides(call);
     let (sent, received) = match call.call.operation {
         Operation::Collective(pattern @ (Pattern::NeighbourGather | Pattern::NeighbourToAll)) => {
             let neighbours = neighbours();

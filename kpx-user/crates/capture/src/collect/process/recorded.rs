@@ -1,6 +1,7 @@
 //! One process's recorder: wakes it, keeps it awake, and says what it is to do.
 
 mod counters;
+mod cpu_readings;
 mod events;
 
 use std::sync::atomic::Ordering::Relaxed;
@@ -67,6 +68,16 @@ impl Recorded {
         }
     }
 
+    pub fn want_cpu_readings(&self) {
+        let now_ns = self.clock.now_ns();
+        let ticks = self.clock.ticks_at(now_ns + cpu_readings::SHORTEST_SPAN_NS)
+            - self.clock.ticks_at(now_ns);
+        self.memory
+            .control()
+            .cpu_reading_ticks
+            .store(ticks, Relaxed);
+    }
+
     /// Extends the lease, and takes the clock's new reading.
     pub fn renew(&mut self, clock: &TickClock, term_ns: u64) {
         self.clock = *clock;
@@ -85,7 +96,7 @@ impl Recorded {
     }
 
     pub fn end_interval(&mut self, interval: &mut Interval, counts_drops_as_lost: bool) {
-        (interval.traffic, interval.unknown_starts) = self.traffic.take();
+        self.traffic.move_into(interval);
         interval.dropped_calls = self.dropped.take();
         interval.lost_counts = std::mem::take(&mut self.lost_counts)
             || self.memory.control().lacks_slots.load(Relaxed) != 0;

@@ -5,8 +5,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use kpx_common::recorder::table::FUNCTIONS;
 use kpx_common::recorder::{ROWS, Row, Site, Slot, level, row};
-use kpx_records::Traffic;
 use kpx_records::calls::{LinkGroup, Operation, ProbeId};
+use kpx_records::{Interval, Traffic};
 use rustc_hash::FxHashMap;
 
 use crate::collect::process::WatchedProcess;
@@ -127,7 +127,8 @@ impl SlotCounters {
 
 #[derive(Default)]
 pub struct TrafficTotals {
-    by_peer: BTreeMap<Option<u32>, Traffic>,
+    /// What was sent, and what was fetched.
+    by_peer: [BTreeMap<Option<u32>, Traffic>; 2],
     unknown_starts: u64,
 }
 
@@ -137,11 +138,13 @@ impl TrafficTotals {
             return self.unknown_starts = self.unknown_starts.saturating_add(messages);
         }
         let world_rank = u32::try_from(peer).ok();
-        let totals = self.by_peer.entry(world_rank).or_insert(Traffic {
-            world_rank,
-            messages: 0,
-            bytes: Some(0),
-        });
+        let totals = self.by_peer[usize::from(kind & row::FETCHED != 0)]
+            .entry(world_rank)
+            .or_insert(Traffic {
+                world_rank,
+                messages: 0,
+                bytes: Some(0),
+            });
         totals.messages = totals.messages.saturating_add(messages);
         totals.bytes = totals
             .bytes
@@ -149,12 +152,13 @@ impl TrafficTotals {
             .map(|it| it.saturating_add(bytes));
     }
 
-    pub fn take(&mut self) -> (Vec<Traffic>, u64) {
+    pub fn move_into(&mut self, interval: &mut Interval) {
         let Self {
             by_peer,
             unknown_starts,
         } = std::mem::take(self);
-        (by_peer.into_values().collect(), unknown_starts)
+        [interval.traffic, interval.fetched] = by_peer.map(|it| it.into_values().collect());
+        interval.unknown_starts = unknown_starts;
     }
 }
 

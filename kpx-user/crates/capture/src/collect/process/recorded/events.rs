@@ -8,19 +8,23 @@ use kpx_common::calls::Volume;
 use kpx_common::events::{self, SideBytes, UNKNOWN_BYTES};
 use kpx_common::handles::Shape;
 use kpx_common::recorder::Slot;
-use kpx_common::recorder::ring::{ARRAY_WORDS, Enter, Exit, Header, WORDS, kind};
+use kpx_common::recorder::ring::{ARRAY_WORDS, CpuReading, Enter, Exit, Header, WORDS, kind};
 use kpx_common::recorder::table::FUNCTIONS;
 use kpx_records::calls::ProbeId;
 use kpx_records::prefetch;
 use kpx_records::{CallGap, mark};
 
 use super::Recorded;
+use super::cpu_readings::{COST_IN_CALLS, CpuReadings};
 use crate::collect::event::monotonic_ns;
 use crate::collect::mpi::OpenCall;
 use crate::collect::process::{PcontrolUse, WatchedProcess};
+use crate::collect::thread::WatchedThread;
+use crate::collect::time_account::CostSource;
 use crate::collect::writer::RecordWriter;
 use crate::probes::costs::CallCost;
 use crate::recorder::clock::TickClock;
+use crate::recorder::timing::RecorderCosts;
 
 /// Ending an interval takes as long as so many records, and the governor has its say only between turns.
 const RECORDS_PER_INTERVAL: usize = 300;
@@ -39,6 +43,8 @@ pub struct RingReader {
     full_since_ns: Option<u64>,
     /// The tracker has no arrays but of the call with this number.
     calls: u32,
+    cpu: CpuReadings,
+    last_function: u16,
 }
 
 impl RingReader {
@@ -100,6 +106,30 @@ impl RingReader {
             },
             header,
         ))
+    }
+
+    #[cold]
+    fn take_cpu_reading(
+        &mut self,
+        slot: &Slot,
+        time_ns: u64,
+        (costs, event_counts): (&RecorderCosts, &mut [u32; FUNCTIONS]),
+        thread: &mut WatchedThread,
+    ) {
+        let reading = self.peek::<CpuReading, { size_of::<CpuReading>() / 8 }>(slot);
+        if let Some(absence) = self
+            .cpu
+            .take(time_ns, reading)
+            .filter(|it| thread.account.was_blind_since(it.from_ns))
+        {
+            thread.timeline.replace_absences(absence);
+        }
+        let count = &mut event_counts[usize::from(self.last_function)];
+        *count = count.saturating_add(COST_IN_CALLS);
+        thread.account.owe(
+            CostSource::Probe,
+            u64::from(COST_IN_CALLS) * costs.collector as u64,
+        );
     }
 
     #[inline]
@@ -200,9 +230,9 @@ impl WatchedProcess {
             match self.take_run(place, until_ns.min(others_ns), &mut most, out) {
                 Some(Interruption::Mark(kind, time_ns)) => self.mark(kind, time_ns, out),
                 Some(Interruption::Pcontrol { level, time_ns }) => {
-                    if self.follow_pcontrol(level, time_ns, pcontrol, out) {
-                        most = most.saturating_sub(RECORDS_PER_INTERVAL);
-                    }
+                    let has_ended_interval = self.follow_pcontrol(level, time_ns, pcontrol, out);
+                    most =
+                        most.saturating_sub(RECORDS_PER_INTERVAL * usize::from(has_ended_interval));
                 }
                 Some(Interruption::WorldRank(rank, shape)) => {
                     self.learn_world_rank(rank, shape, out)
@@ -306,7 +336,14 @@ impl WatchedProcess {
                             .map(|it| Interruption::Mark(it, time_ns))
                     };
                 }
+                (kind::CPU_READING, Some(thread)) => ring.take_cpu_reading(
+                    slot,
+                    time_ns,
+                    (&recorded.costs, &mut recorded.event_counts),
+                    thread,
+                ),
                 (kind::EXIT, Some(thread)) => {
+                    (ring.cpu.last_exit_ns, ring.last_function) = (time_ns, subject);
                     let record = ring.peek::<Exit, { size_of::<Exit>() / 8 }>(slot);
                     if let Some(open) = thread
                         .open
