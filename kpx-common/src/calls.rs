@@ -81,6 +81,11 @@ pub enum Pattern {
 }
 
 impl Pattern {
+    #[inline]
+    pub fn is_among_neighbours(number: u8) -> bool {
+        number >= Self::NeighbourGather as u8
+    }
+
     /// In the order of their numbers.
     pub const ALL: [Self; 11] = [
         Self::Barrier,
@@ -145,6 +150,17 @@ impl Partner {
         is_source: 0,
         bytes: 0,
     };
+
+    /// The block of an all-to-all that stays where it is.
+    pub fn own<Side: Blocks>(shape: Shape, send: &Side, receive: &Side) -> Option<Self> {
+        let source = if send.is_in_place() { receive } else { send };
+        (shape.remote_size == 0).then_some(())?;
+        Some(Self {
+            rank: shape.rank,
+            is_source: 0,
+            bytes: source.block()?,
+        })
+    }
 
     pub fn in_group(rank: i32) -> Self {
         Self { rank, ..Self::END }

@@ -1,6 +1,6 @@
 //! One call's arguments and results, by their meaning.
 
-use kpx_common::calls::Argument;
+use kpx_common::calls::{Argument, Pattern};
 use kpx_common::handles::WINDOW;
 use kpx_common::recorder::Settings;
 use kpx_common::recorder::table::{Signature, traits};
@@ -51,6 +51,11 @@ impl<'a> Call<'a> {
     #[inline(always)]
     pub fn handle(self, argument: Argument) -> Option<u64> {
         Some(self.raw(argument)? & self.settings.handle_mask).filter(|&it| it != 0)
+    }
+
+    #[inline(always)]
+    pub fn is_among_neighbours(self) -> bool {
+        Pattern::is_among_neighbours(self.signature().pattern)
     }
 
     /// Or its window.

@@ -18,7 +18,7 @@ use crate::rows::add;
 use crate::stubs::Frame;
 use crate::system::{self, PAGE_BYTES};
 use crate::thread::{MOST_HANDLES, Thread};
-use crate::{memory, mpi, polls, repeats};
+use crate::{memory, mpi, polls, repeats, sizes};
 
 /// A call that is only counted reads no clock, so the lease is looked at only so often.
 pub const CALLS_PER_LOOK: u64 = 1024;
@@ -266,6 +266,12 @@ fn write_partners(thread: &Thread, call: Call) {
                 .set(ranks.iter().copied().map(Partner::in_group)),
             None => thread.partners.clear(),
         }
+    } else if !call.is_among_neighbours() {
+        let own =
+            |handle| sizes::own_block(call, thread.communicators.shape(handle), &thread.sizes);
+        thread
+            .partners
+            .set(call.communicator().and_then(own).into_iter());
     }
     thread
         .ring

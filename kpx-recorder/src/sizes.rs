@@ -183,6 +183,11 @@ pub fn of_collective(call: Call, shape: Shape, sizes: &DatatypeSizes) -> Option<
     Some(collective.volume(&send, &receive))
 }
 
+pub fn own_block(call: Call, shape: Shape, sizes: &DatatypeSizes) -> Option<Partner> {
+    let [send, receive] = sides(call, sizes, shape.rank);
+    Partner::own(shape, &send, &receive)
+}
+
 /// Lists the neighbours too.
 #[inline(never)]
 pub fn among_neighbours(

@@ -69,6 +69,6 @@ pub mod traits {
     pub const USES_UP_HANDLES: u8 = 32;
     /// It writes a handle, a flag, an index or statuses.
     pub const HAS_OUTPUTS: u8 = 64;
-    /// It names ranks through a topology or a group.
+    /// As `Call::has_partners` says.
     pub const HAS_PARTNERS: u8 = 128;
 }

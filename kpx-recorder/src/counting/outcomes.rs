@@ -82,7 +82,7 @@ fn count_other(thread: &Thread, call: Call) -> (&'static Row, Volume) {
         action::SEND | action::MESSAGE | action::ONE_SIDED | action::FILE => {
             return transfer(thread, call, sizes::of_transfer(call, &thread.sizes));
         }
-        action::COLLECTIVE if call.is(traits::HAS_PARTNERS) => {
+        action::COLLECTIVE if call.is_among_neighbours() => {
             thread.partners.clear();
             let of = |handle| {
                 sizes::among_neighbours(

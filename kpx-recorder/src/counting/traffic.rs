@@ -2,7 +2,7 @@
 
 use kpx_common::calls::{Argument as A, Volume};
 use kpx_common::events::UNKNOWN_BYTES;
-use kpx_common::recorder::table::{action, traits};
+use kpx_common::recorder::table::action;
 use kpx_common::recorder::{Row, row};
 
 use crate::call::Call;
@@ -47,10 +47,6 @@ fn add_for_peer(thread: &Thread, call: Call, peer: (i32, u64), bytes: Option<u64
     }
 }
 
-fn has_neighbours(call: Call) -> bool {
-    call.is(traits::HAS_PARTNERS) && call.signature().action == action::COLLECTIVE
-}
-
 #[inline]
 pub fn count(thread: &Thread, call: Call, volume: Volume) {
     match call.int(A::Dest).filter(|&it| it >= 0) {
@@ -61,7 +57,7 @@ pub fn count(thread: &Thread, call: Call, volume: Volume) {
             }
         }
         Some(peer) => add_for_peer(thread, call, (peer, 0), volume.sent),
-        None if !has_neighbours(call) => {}
+        None if !call.is_among_neighbours() => {}
         None if !thread.partners.are_known() => add_for_world_rank(thread, (-1, 0), volume.sent),
         None => (thread.partners.destinations())
             .for_each(|it| add_for_peer(thread, call, (it.rank, 0), known(it.bytes))),
@@ -71,7 +67,7 @@ pub fn count(thread: &Thread, call: Call, volume: Volume) {
 pub fn prepare(thread: &Thread, call: Call, entry: &Entry, transfer: Transfer) {
     let destination = match call.int(A::Dest).filter(|&it| it >= 0) {
         Some(peer) => Destination::WorldRank(world_rank(thread, call, peer)),
-        None if !has_neighbours(call) => Destination::Nobody,
+        None if !call.is_among_neighbours() => Destination::Nobody,
         None if !thread.partners.are_known() || entry.neighbours().is_empty() => {
             Destination::WorldRank(-1)
         }

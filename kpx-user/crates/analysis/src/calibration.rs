@@ -12,6 +12,7 @@ const TOLERANCE: f64 = 0.04;
 const LEAST_UNCERTAINTY: f64 = 0.1;
 /// An exchange that leaves more time than so many receives take is held up by the link.
 const MOST_RECEIVES: f64 = 2.5;
+const LARGEST_BURST: f64 = 524_288.0;
 
 /// What `calibrate` prints.
 #[derive(Serialize)]
@@ -121,12 +122,14 @@ fn fit_link(readings: &LinkReadings) -> Option<Link> {
     let byte_s = streams.reduce(f64::min).filter(|&it| it > 0.0)?;
     let largest = || points.iter().rev().take(3);
     let ahead = |point: &SizeMedians, time_s: f64| point.size - (time_s - latency_s) / byte_s;
-    // A shaped link passes the same amount for free, whatever the size.
     let is_shaped = largest().filter(|it| it.is_link_bound()).count() >= 2;
-    let bursts = points.iter().filter(|it| is_shaped && it.is_link_bound());
-    let burst = median(bursts.map(|it| ahead(it, it.one_way_s)))
-        .unwrap_or(0.0)
-        .max(0.0);
+    // A shaped link passes the same amount for free at any size, which the CPU's work on larger messages hides.
+    let moderate = points
+        .iter()
+        .filter(|it| is_shaped && it.size <= LARGEST_BURST);
+    let mut bursts = Vec::from_iter(moderate.map(|it| ahead(it, it.one_way_s)));
+    bursts.sort_by(|a, b| b.total_cmp(a));
+    let burst = median(bursts.into_iter().take(3)).unwrap_or(0.0).max(0.0);
     let byte_s = match is_shaped {
         true => byte_s,
         false => (points

@@ -4,7 +4,7 @@ use crate::call_patterns::CallPatternStats;
 use crate::replay_trace::builder::ReplayTraceBuilder;
 use crate::waits::matching::{OperationId, Operations, Side};
 use crate::waits::observer::{Access, CallEnd, CallStart, PostedOperation, ReplayObserver};
-use crate::waits::replay::{Replay, ReplayThread};
+use crate::waits::replay::{Replay, ReplayThread, WaitedStep};
 
 #[derive(Clone, Default)]
 pub struct ReplayObservers {
@@ -51,6 +51,12 @@ impl ReplayObserver for ReplayObservers {
         }
     }
 
+    fn keep_bytes(&mut self, bytes: i64) {
+        if let Some(trace) = &mut self.trace {
+            trace.keep_bytes(bytes);
+        }
+    }
+
     fn access(&mut self, access: Access) {
         if let Some(trace) = &mut self.trace {
             trace.access(access);
@@ -84,9 +90,9 @@ impl ReplayObserver for ReplayObservers {
     }
 
     #[inline]
-    fn wait(&mut self, index: u32, thread: &ReplayThread, times_ns: [u64; 2]) {
+    fn wait(&mut self, waited: WaitedStep) {
         if let Some(trace) = &mut self.trace {
-            trace.wait(index, thread, times_ns);
+            trace.wait(waited);
         }
     }
 

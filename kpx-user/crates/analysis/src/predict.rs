@@ -14,6 +14,7 @@ mod simulator;
 mod target;
 #[cfg(test)]
 mod tests;
+mod unseen;
 mod variation;
 
 use kpx_records::parallel;
@@ -27,9 +28,11 @@ pub use self::target::PlatformOverrides;
 use self::target::{RelativeSpeed, TargetSystem};
 use crate::platform::{Link, Platform};
 use crate::report::SCHEMA;
+use crate::stats::total;
 
-/// Two runs on one machine differ by this much, however steady each is.
-const LEAST_VARIATION: f64 = 0.02;
+/// Two runs on one machine differ by the first, however steady each is. What is beyond the second is the program's
+/// own doing.
+const VARIATIONS: [f64; 2] = [0.02, 0.12];
 /// Standard deviations of the difference between two runs that hold nine in ten.
 const DEVIATIONS: f64 = 1.645 * std::f64::consts::SQRT_2;
 /// The recording's own network is this one, some times slower or faster.
@@ -70,6 +73,8 @@ pub struct Forecast {
     pub latency_s: f64,
     pub bandwidth: f64,
     pub time_s: Breakdown,
+    /// The part of the time that comes from comparing the recording with its own replay.
+    pub correction_s: f64,
     /// Of the run's heaviest phase, if the whole run slows down alike.
     pub time_per_iteration_s: Option<f64>,
     pub cost: Option<f64>,
@@ -100,13 +105,12 @@ pub fn predict(
     with_curves: bool,
 ) -> Prediction {
     let caveats = caveats::of_recording(run, overrides.is_dedicated);
-    let doubt = caveats.iter().map(|it| it.doubt).sum();
-    let forecast = |platform| forecast(run, platform, overrides, doubt, with_curves);
+    let forecast = |platform| forecast(run, platform, overrides, &caveats, with_curves);
     let mut forecasts: Vec<Forecast> = platforms.iter().map(forecast).collect();
     if platforms.is_empty() {
         let is_given = overrides.latency_s.and(overrides.bandwidth).is_some();
         let platform = plain_platform(if is_given { 1.0 } else { own_slowness(run) });
-        let mut only = self::forecast(run, &platform, overrides, doubt, with_curves);
+        let mut only = self::forecast(run, &platform, overrides, &caveats, with_curves);
         let message = "the network's figures that were not given are roughly fitted to the recording; `calibrate` measures them";
         only.caveats
             .extend((!is_given).then(|| Caveat::new(CaveatKind::Fitted, false, message)));
@@ -163,14 +167,25 @@ fn forecast(
     run: &RecordedRun,
     platform: &Platform,
     overrides: &PlatformOverrides,
-    doubt: f64,
+    caveats: &[Caveat],
     with_curves: bool,
 ) -> Forecast {
     let speed = RelativeSpeed::of(&platform.processor, &run.host, overrides);
     let target = run.target(platform, overrides, speed);
     let (timing, time_s) = replay(run, &target);
     let predicted_s = timing.time_s;
-    let [below_s, above_s] = margins_s(run, &target, speed, time_s);
+    // Once the recorded time is given back, the windows stand only for what the network changes.
+    let is_of_network =
+        |it: &&Caveat| it.kind == CaveatKind::Coverage && run.extrapolation.follows_counts;
+    let [of_network, doubt] = [true, false].map(|wanted| {
+        total(
+            caveats
+                .iter()
+                .filter(|it| is_of_network(it) == wanted)
+                .map(|it| it.doubt),
+        )
+    });
+    let [below_s, above_s] = margins_s(run, &target, (speed, of_network), time_s);
     let own_s = run.report.elapsed_s - run.tracing_s();
     let phases = run.report.characterization.iter().flat_map(|it| &it.phases);
     Forecast {
@@ -184,6 +199,7 @@ fn forecast(
         latency_s: target.network().latency.0,
         bandwidth: target.network().bandwidth.0,
         time_s,
+        correction_s: target.correction_s(),
         time_per_iteration_s: (phases.take(1).find(|it| it.weight >= 0.9 && own_s > 0.0))
             .map(|it| it.time_per_iteration_s * predicted_s / own_s),
         cost: (platform.price.as_ref())
@@ -217,15 +233,15 @@ fn replay(run: &RecordedRun, target: &TargetSystem) -> (RunTiming, Breakdown) {
 fn margins_s(
     run: &RecordedRun,
     target: &TargetSystem,
-    speed: RelativeSpeed,
+    (speed, doubt): (RelativeSpeed, f64),
     parts: Breakdown,
 ) -> [f64; 2] {
-    let unsteadiness = 1.0 + DEVIATIONS * run.variation.max(LEAST_VARIATION);
+    let unsteadiness = 1.0 + DEVIATIONS * run.variation.clamp(VARIATIONS[0], VARIATIONS[1]);
     let slowness = [
         speed.likely / speed.range[1] / unsteadiness,
         speed.likely / speed.range[0] * unsteadiness,
     ];
-    let link = 1.0 + target.network().uncertainty.0;
+    let link = 1.0 + target.network().uncertainty.0.hypot(doubt);
     let [.., preempted_s] = run.outside_mpi_s(target);
     [(slowness[0], 1.0 / link), (slowness[1], link)].map(|(processor, link)| {
         let computing_s = (parts.compute + parts.waiting) * (processor - 1.0);

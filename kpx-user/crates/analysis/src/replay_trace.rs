@@ -195,6 +195,8 @@ pub struct TraceMember {
     /// As in the report's `calls`.
     pub sent: f32,
     pub received: f32,
+    /// The part of `sent` that stays with it, if the blocks of an all-to-all differ.
+    pub own: Option<f32>,
     pattern: Option<Pattern>,
 }
 
@@ -203,6 +205,17 @@ pub struct TraceCollective {
     pub pattern: Pattern,
     pub root: u32,
     pub member_indices: Range<usize>,
+}
+
+impl TraceMember {
+    /// What it sends to each other member of an all-to-all, on average.
+    #[inline]
+    pub fn block(&self, size: usize) -> f64 {
+        match self.own {
+            Some(own) => f64::from(self.sent - own).max(0.0) / (size.max(2) - 1) as f64,
+            None => f64::from(self.sent) / size as f64,
+        }
+    }
 }
 
 impl ReplayTrace {

@@ -116,6 +116,7 @@ impl WaitAnalyzer {
             Content::Header(header) if self.now_ns == 0 => {
                 self.matcher.kinds = CallKinds::new(&header.call_names);
                 self.sample_period_ns = header.sample_period_ns;
+                self.replay.waited_steps = observer.wants_matches().then(Vec::new);
                 self.replay.call_cost_ns = header.call_cost_ns.min(LATEST_NS);
                 self.now_ns = header.start_ns.min(LATEST_NS);
                 self.replay.path.settled_ns = self.now_ns;
@@ -286,9 +287,8 @@ impl WaitAnalyzer {
         self.catch_up(observer);
         self.matcher.take_results(u64::MAX);
         self.matcher.hand_over(&mut self.replay, &self.processes);
-        (self.replay).run(&self.coverage, &mut |index, thread, times_ns| {
-            observer.wait(index, thread, times_ns);
-        });
+        self.replay.run(&self.coverage);
+        self.tell_waits(observer);
         let processes = &self.processes.list;
         let until_ns = |thread: &ReplayThread| {
             let process = &processes[thread.process as usize];
@@ -315,7 +315,7 @@ impl WaitAnalyzer {
             self.match_beside_replay(slice, observer);
             self.hand_over();
             // Replaying can only shorten a stall, so one that is short already needs no closer look.
-            if observer.wants_matches() || self.long_stall_ns().is_some() {
+            if self.long_stall_ns().is_some() {
                 self.catch_up(observer);
                 self.give_up_long_stall(slice, observer);
             }
@@ -331,7 +331,7 @@ impl WaitAnalyzer {
         let Some(end_ns) = self.unreplayed_ns.take() else {
             return match_slice();
         };
-        let mut replay = || (self.replay).run_slice(end_ns, &self.coverage, &mut |_, _, _| {});
+        let mut replay = || (self.replay).run_slice(end_ns, &self.coverage);
         if is_worth_a_thread {
             parallel::join(match_slice, replay);
         } else {
@@ -339,6 +339,16 @@ impl WaitAnalyzer {
             match_slice();
         }
         self.matcher.follow(&mut self.replay);
+        self.tell_waits(observer);
+    }
+
+    fn tell_waits(&mut self, observer: &mut impl ReplayObserver) {
+        (self
+            .replay
+            .waited_steps
+            .iter_mut()
+            .flat_map(|it| it.drain(..)))
+        .for_each(|it| observer.wait(it));
     }
 
     fn hand_over(&mut self) {
@@ -349,9 +359,8 @@ impl WaitAnalyzer {
     /// Replays the last slice now, and not beside the next.
     fn catch_up(&mut self, observer: &mut impl ReplayObserver) {
         if let Some(end_ns) = self.unreplayed_ns.take() {
-            (self.replay).run_slice(end_ns, &self.coverage, &mut |index, thread, times_ns| {
-                observer.wait(index, thread, times_ns);
-            });
+            self.replay.run_slice(end_ns, &self.coverage);
+            self.tell_waits(observer);
             self.matcher.follow(&mut self.replay);
         }
     }

@@ -137,6 +137,14 @@ impl Call {
         )
     }
 
+    /// Whether a recording lists its neighbours, its group or, of an all-to-all with a vector, its own block.
+    #[inline]
+    pub fn has_partners(&self) -> bool {
+        self.is_among_neighbours()
+            || self.has(Argument::Group)
+            || self.has(Argument::SendCounts) && self.has(Argument::RecvCounts)
+    }
+
     /// What marks the handles of its windows or files, which are followed as communicators are; else 0.
     #[inline]
     pub fn handle_mark(&self) -> u64 {

@@ -9,7 +9,6 @@ use kpx_tests::corpus::RealProgram::{Cp2k, Gpaw, Gromacs, Lammps, Meep, OpenFoam
 use kpx_tests::corpus::{Case, LATE, Plant, RealProgram, Start};
 use kpx_tests::{Cluster, Json, Mpi, Report, Stage, Tracer, calibrate, kpx_trace, predict};
 
-use crate::job::{preloading, program};
 use crate::table::{Target, Unit, attempt, median, row};
 
 const TARGETS: [(&str, Option<&str>); 3] = [
@@ -89,7 +88,7 @@ impl Times {
 struct Recording {
     path: PathBuf,
     times: Times,
-    /// The whole run's length over the window's.
+    /// The whole run's length over the window's. An attach takes that from a launched run, as it slows its own.
     scale: f64,
     _stage: Stage,
 }
@@ -97,27 +96,21 @@ struct Recording {
 fn record(subject: Subject, start: Start) -> Recording {
     let (stage, mpi) = (Stage::default(), Mpi::open_mpi());
     let (words, mut command) = (subject.prepare(&stage), mpi.mpirun(2, "env"));
-    let (report, tracer, whole_s);
+    let (report, tracer);
     if start == Start::Launched {
         let mut launcher = Tracer::launch(&stage, command.args(words), &[]);
         (report, tracer) = (launcher.report(), launcher);
-        whole_s = report.elapsed();
     } else {
-        let mut job = stage.spawn(
-            command
-                .arg(preloading(&[program("span.c").shared().build(&mpi)]))
-                .args(words),
-        );
+        let mut job = stage.spawn(command.args(words));
         sleep(LATE);
         let mut attached = Tracer::attach(&stage, &[job.pid()], &["-d", "5s"]);
         job.wait().success();
         (report, tracer) = (attached.report(), attached);
-        whole_s = stage.notes(0)["span_s"];
     }
     Recording {
         path: tracer.recording,
         times: Times::of(&report),
-        scale: whole_s / report.elapsed(),
+        scale: 1.0,
         _stage: stage,
     }
 }
@@ -210,13 +203,22 @@ fn measure(
     rounds: usize,
 ) -> BTreeMap<(Start, usize), Vec<Trial>> {
     let (name, mut trials) = (subject.name(), BTreeMap::<_, Vec<Trial>>::new());
-    let (mut own_errors, mut real_s) = (Vec::new(), TARGETS.map(|_| Vec::new()));
+    let (mut own_errors, mut real_s) = ([vec![], vec![]], TARGETS.map(|_| Vec::new()));
     // A planted program is over before a late attach.
     let starts = &[Start::Launched, Start::AttachedLate]
         [..1 + usize::from(matches!(subject, Subject::Real(_)))];
     for _ in 0..rounds {
-        let recordings = Vec::from_iter(starts.iter().map(|&it| record(subject, it)));
-        own_errors.push(recordings[0].predict(own, 1.0)[0] / recordings[0].times.elapsed_s - 1.0);
+        let mut recordings = Vec::from_iter(starts.iter().map(|&it| record(subject, it)));
+        let whole_s = recordings[0].times.elapsed_s;
+        recordings
+            .iter_mut()
+            .for_each(|it| it.scale = whole_s / it.times.elapsed_s);
+        let replayed =
+            &predict(&recordings[0].path, &["--no-curves", "--platform", own])["platforms"][0];
+        let [predicted_s, correction_s] =
+            ["predicted_s", "correction_s"].map(|it| replayed[it].number());
+        own_errors[0].push(predicted_s / whole_s - 1.0);
+        own_errors[1].push((predicted_s - correction_s) / whole_s - 1.0);
         for (target, (_, rate)) in TARGETS.into_iter().enumerate() {
             cluster.shape(rate);
             let real = run_on(cluster, subject);
@@ -232,8 +234,14 @@ fn measure(
     row(
         &format!("{name}, its own platform: error"),
         Unit::Percent,
-        &own_errors,
+        &own_errors[0],
         Target::Within(0.01),
+    );
+    row(
+        "↳ without the correction",
+        Unit::Percent,
+        &own_errors[1],
+        Target::None,
     );
     for (target, (label, _)) in TARGETS.into_iter().enumerate() {
         row(

@@ -52,7 +52,9 @@ impl CollectivePlan {
         let block = match collective.pattern {
             Pattern::Broadcast => mean(|it| it.sent) * size as f64,
             Pattern::Scatter => mean(|it| it.received),
-            Pattern::AllToAll => mean(|it| it.sent) / size as f64,
+            Pattern::AllToAll => {
+                members.clone().map(|it| it.block(size)).sum::<f64>() / size as f64
+            }
             _ => mean(|it| it.sent),
         };
         Self {
@@ -64,9 +66,9 @@ impl CollectivePlan {
     }
 
     /// What a member copies to itself.
-    pub fn own_bytes(&self) -> f64 {
+    pub fn own_bytes(&self, member: &TraceMember) -> f64 {
         match self.pattern {
-            Pattern::AllToAll | Pattern::AllGather => self.block,
+            Pattern::AllToAll | Pattern::AllGather => member.own.map_or(self.block, f64::from),
             _ => 0.0,
         }
     }
@@ -188,7 +190,7 @@ impl CollectivePlan {
             _ => return None,
         };
         let block = match self.pattern {
-            Pattern::AllToAll => f64::from(member.sent) / size as f64,
+            Pattern::AllToAll => member.block(size),
             _ => self.block,
         };
         Some((

@@ -218,7 +218,7 @@ impl Scaling<'_> {
             ranks_per_host: Some(ranks_per_host),
             ..self.overrides.clone()
         };
-        run.target(self.platform, &overrides, self.speed(run))
+        run.uncorrected_target(self.platform, &overrides, self.speed(run))
     }
 
     /// If a recording fits on one host, each of its ranks gets one, with its share of a full host's link.

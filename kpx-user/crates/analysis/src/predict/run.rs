@@ -1,30 +1,29 @@
 //! A recorded run that can be timed on any target.
-//!
-//! Where calls were seen in windows only, the time between two windows is taken to go on with the
-//! loops at their edges. It slows down as those loops do in all the windows together.
 
 use std::collections::BTreeMap;
 
 use kpx_records::Host;
 
 use super::caveats::NOTABLE;
-use super::simulator::{self, SimResult, StepMarks};
-use super::target::{PlatformOverrides, RecordedSystem, RelativeSpeed, TargetSystem};
+use super::simulator::{self, StepMarks};
+use super::target::{
+    PlatformOverrides, RecordedSystem, RelativeSpeed, TargetSystem, is_same_processor,
+};
+use super::unseen::Extrapolation;
 use super::variation::variation;
 use crate::AnalysisState;
-use crate::call_patterns::sequence::CallSequence;
 use crate::observers::ReplayObservers;
-use crate::platform::Platform;
+use crate::platform::quantity::Bandwidth;
+use crate::platform::{Link, Platform, RankCount};
 use crate::ranks::ranks;
-use crate::replay_trace::{Burst, ReplayTrace, TraceStep};
+use crate::replay_trace::{Burst, ReplayTrace};
 use crate::report::{Rank, Report};
 use crate::report_builder::build_report;
 use crate::stats::{mean, ratio};
 use crate::time::seconds;
 use crate::waits::results::WaitKind;
 
-/// Of a run that computes less, samples say too little about how much work it did unseen.
-const LEAST_COMPUTING: f64 = 0.3;
+const LEAST_ON_CPU: f64 = 0.9;
 
 pub struct RecordedRun {
     pub report: Report,
@@ -44,27 +43,9 @@ pub struct RecordedRun {
     call_names: Vec<String>,
 }
 
-/// The time outside the trace.
-#[derive(Default)]
-pub struct Extrapolation {
-    marks: StepMarks,
-    /// By pair of marks: how many times it is simulated again.
-    repeats: Vec<f64>,
-    /// The same for the whole trace, for the time beside which there is no loop.
-    whole_repeats: f64,
-    /// By how much the samples of the unseen time disagree with the windows, as a factor.
-    pub disagreement: f64,
-    /// The share that loops stand for.
-    pub in_loops: f64,
-}
-
 pub struct RunTiming {
     pub time_s: f64,
     pub deadlocks: u64,
-}
-
-fn computing_s(steps: &[TraceStep]) -> f64 {
-    steps.iter().map(|it| it.before.time_s(1.0, 1.0)).sum()
 }
 
 fn outside_mpi(rank: &Rank) -> Burst {
@@ -162,86 +143,76 @@ impl RecordedRun {
         run
     }
 
-    fn extrapolate(&self, sequence: &CallSequence, loops_s: &[f64], seen_s: f64) -> Extrapolation {
-        let (thread_trace, overhead) = (
-            &self.trace.threads[sequence.thread as usize],
-            &self.report.overhead,
-        );
-        let places = |steps: &std::ops::Range<u32>| steps.start as usize..steps.end as usize;
-        let is_kept = |it: &&_| places(it).end <= thread_trace.steps.len();
-        let runs: Vec<_> = sequence
-            .runs
+    /// Whether it ran on one host with a CPU for each rank, so that its own platform is roughly known.
+    pub(super) fn has_reference(&self) -> bool {
+        self.report
+            .ranks
             .iter()
-            .filter(|it| is_kept(&&it.steps))
-            .collect();
-        let mut kept_s = vec![0.0; loops_s.len()];
-        runs.iter().for_each(|it| kept_s[it.loop_index] += it.own_s);
-        let unseen_s = (self.report.elapsed_s - seen_s).max(0.0);
-        let in_loops_s: f64 = loops_s
-            .iter()
-            .zip(&kept_s)
-            .filter(|it| *it.1 > 0.0)
-            .map(|it| it.0)
-            .sum();
-        let own_s =
-            (seen_s - thread_trace.steps.len() as f64 * overhead.call_cost_s).max(seen_s / 8.0);
-        let mut extrapolation = Extrapolation {
-            marks: StepMarks {
-                thread: sequence.thread as usize,
-                steps: runs
-                    .iter()
-                    .flat_map(|it| [it.steps.start as usize, it.steps.end as usize])
-                    .collect(),
-                wants_sites: false,
-            },
-            repeats: runs
-                .iter()
-                .map(|it| ratio(loops_s[it.loop_index], kept_s[it.loop_index]))
-                .collect(),
-            whole_repeats: ratio((unseen_s - in_loops_s).max(0.0), own_s),
-            disagreement: 1.0,
-            in_loops: ratio(in_loops_s, unseen_s).min(1.0),
-        };
-        // Probes slow a window down by an amount that is only estimated, but samples count all computing.
-        let computed_s = computing_s(&thread_trace.steps)
-            + thread_trace
-                .spans
-                .iter()
-                .map(|it| it.tail.time_s(1.0, 1.0))
-                .sum::<f64>();
-        let repeated = runs.iter().zip(&extrapolation.repeats);
-        let expected_s = extrapolation.whole_repeats * computed_s
-            + repeated
-                .map(|(it, count)| count * computing_s(&thread_trace.steps[places(&it.steps)]))
-                .sum::<f64>();
-        let useful_s = (self.report.ranks.get(thread_trace.rank as usize))
-            .map_or(0.0, |it| it.time_s.as_process().useful());
-        let sampled_s = useful_s / self.untraced - computed_s;
-        if expected_s > 0.0 && sampled_s >= LEAST_COMPUTING * unseen_s && self.coverage < 0.9 {
-            let factor = sampled_s / expected_s;
-            extrapolation
-                .repeats
-                .iter_mut()
-                .for_each(|it| *it *= factor);
-            extrapolation.whole_repeats *= factor;
-            extrapolation.disagreement = factor.max(1.0 / factor);
-        }
-        extrapolation
+            .all(|it| it.host == self.report.ranks[0].host)
+            && self.on_cpu() >= LEAST_ON_CPU
     }
 
-    /// With the time outside the trace, for something that is spread evenly over it.
-    fn extended(&self, result: &SimResult) -> f64 {
-        let runs = result
-            .marks_s
-            .chunks_exact(2)
-            .zip(&self.extrapolation.repeats);
-        (1.0 + self.extrapolation.whole_repeats) * result.spans_s.iter().sum::<f64>()
-            + runs
-                .map(|(marks_s, count)| count * (marks_s[1] - marks_s[0]).max(0.0))
-                .sum::<f64>()
-    }
-
+    /// A replay on the recording's own platform misses its time for two reasons. Windows only stand for the rest. And
+    /// a program's calls find colder caches than a benchmark's, which shows if the platform was measured on its
+    /// processor, and holds for the messages that stay within a host.
     pub(super) fn target(
+        &self,
+        platform: &Platform,
+        overrides: &PlatformOverrides,
+        speed: RelativeSpeed,
+    ) -> TargetSystem {
+        let mut target = self.uncorrected_target(platform, overrides, speed);
+        let is_own = !platform.nominal && is_same_processor(&platform.processor, &self.host);
+        let measured = platform
+            .within_host
+            .clone()
+            .filter(|_| is_own && self.has_reference());
+        let is_extrapolated = self.extrapolation.follows_counts;
+        let share = if measured.is_some() && !is_extrapolated {
+            self.share_within_hosts(&target)
+        } else {
+            0.0
+        };
+        if is_extrapolated || share > 0.0 {
+            let own = Platform {
+                ranks_per_host: RankCount(u32::MAX),
+                within_host: measured,
+                ..Platform::default()
+            };
+            let replayed_s = self
+                .time(&self.uncorrected_target(
+                    &own,
+                    &PlatformOverrides::default(),
+                    RelativeSpeed::SAME,
+                ))
+                .time_s;
+            let missed_s = (self.report.elapsed_s - self.tracing_s() - replayed_s) / self.untraced;
+            target.corrections_s = if is_extrapolated {
+                [missed_s, 0.0]
+            } else {
+                [0.0, share * missed_s.max(0.0)]
+            };
+        }
+        target
+    }
+
+    /// Of the messages, or without any, of the pairs of ranks.
+    fn share_within_hosts(&self, target: &TargetSystem) -> f64 {
+        let host = |thread: u32| target.places.get(thread as usize).map(|it| it.host);
+        let (messages, ranks) = (&self.trace.messages, self.report.ranks.len() as f64);
+        match messages.len() {
+            0 => ratio(ranks / f64::from(target.hosts) - 1.0, ranks - 1.0),
+            all => {
+                messages
+                    .iter()
+                    .filter(|it| host(it.sender) == host(it.receiver))
+                    .count() as f64
+                    / all as f64
+            }
+        }
+    }
+
+    pub(super) fn uncorrected_target(
         &self,
         platform: &Platform,
         overrides: &PlatformOverrides,
@@ -261,12 +232,23 @@ impl RecordedRun {
     }
 
     pub(super) fn time(&self, target: &TargetSystem) -> RunTiming {
-        let result = simulator::simulate(&self.trace, target, &self.extrapolation.marks);
+        let resized = self.extrapolation.sizes.map(|factor| {
+            target.with_links(|it| Link {
+                bandwidth: Bandwidth(it.bandwidth.0 / factor),
+                ..it.clone()
+            })
+        });
+        let result = simulator::simulate(
+            &self.trace,
+            resized.as_ref().unwrap_or(target),
+            &self.extrapolation.marks,
+        );
         let without_calls_s = self
             .without_calls
             .time_s(target.compute / self.untraced, target.preemption);
         RunTiming {
-            time_s: self.extended(&result).max(without_calls_s),
+            time_s: (self.extrapolation.extended(&result) + target.correction_s())
+                .max(without_calls_s),
             deadlocks: result.deadlocks,
         }
     }

@@ -17,10 +17,14 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::ops::Range;
 
+use kpx_records::prefetch;
+
 use super::network::Network;
 use super::target::TargetSystem;
 use crate::replay_trace::{Op, OpKind, OwnTime, ReplayTrace, TraceStep};
 use crate::time::seconds;
+
+const PREFETCHED: usize = 4;
 
 /// What a trace takes.
 #[derive(Default)]
@@ -97,6 +101,8 @@ struct Simulator<'a> {
     locks: one_sided::Locks,
     arrivals: Vec<(f64, f64)>,
     marks: &'a StepMarks,
+    /// Without them, only handshakes need the order of time.
+    has_queues: bool,
     span_end: usize,
     result: SimResult,
 }
@@ -115,6 +121,7 @@ pub fn simulate(trace: &ReplayTrace, target: &TargetSystem, marks: &StepMarks) -
         locks: one_sided::Locks::default(),
         arrivals: Vec::new(),
         marks,
+        has_queues: target.links.iter().any(|it| it.bandwidth.0.is_finite()),
         span_end: 0,
         result: SimResult::default(),
     };
@@ -197,9 +204,33 @@ impl<'a> Simulator<'a> {
     fn yields(&mut self, thread: usize, time_s: f64) -> bool {
         let is_ahead = (self.events.peek()).is_some_and(|next| next.0.0 < time_s.to_bits());
         if is_ahead {
+            self.prefetch_turn(thread);
             self.schedule(time_s, SimEvent::Turn(thread as u32));
         }
         is_ahead
+    }
+
+    /// Among many threads, all that a turn reads has left the cache since the last.
+    #[inline]
+    fn prefetch_turn(&self, thread: usize) {
+        let sim_thread = &self.threads[thread];
+        sim_thread
+            .steps
+            .get(PREFETCHED)
+            .into_iter()
+            .for_each(prefetch);
+        sim_thread
+            .ops
+            .get(4 * PREFETCHED)
+            .into_iter()
+            .for_each(prefetch);
+        for op in sim_thread.ops.iter().take(PREFETCHED) {
+            if let Some(message) = self.trace.messages.get(op.index()) {
+                prefetch(message);
+                prefetch(&self.done_s[2 * op.index()]);
+                prefetch(&self.offers_s[op.index()]);
+            }
+        }
     }
 
     fn run(&mut self, thread: usize) {
@@ -253,7 +284,10 @@ impl<'a> Simulator<'a> {
                 sim_thread.open_handshakes,
             );
             let is_shared = match kind {
-                OpKind::Send | OpKind::Enter => true,
+                OpKind::Send => {
+                    self.has_queues || open_handshakes > 0 || self.handshake(index).is_some()
+                }
+                OpKind::Enter => self.has_queues || open_handshakes > 0,
                 OpKind::Receive => self.handshake(index).is_some(),
                 _ => open_handshakes > 0,
             };
@@ -310,6 +344,7 @@ impl<'a> Simulator<'a> {
             SimState::Leaving
         };
         if unknown > 0 {
+            self.prefetch_turn(thread);
             self.handle_inbox(thread);
         }
         unknown == 0

@@ -48,6 +48,9 @@ pub struct TargetSystem {
     pub kept: f64,
     pub memory_byte_s: f64,
     pub needs_targets: bool,
+    /// What the recording took beyond its replay on its own platform, in the recording's seconds: in computing and
+    /// waiting, and in calls.
+    pub corrections_s: [f64; 2],
 }
 
 /// Against the recording's processor.
@@ -58,7 +61,21 @@ pub struct RelativeSpeed {
     pub range: [f64; 2],
 }
 
+pub fn is_same_processor(processor: &Processor, recorded: &Host) -> bool {
+    let arithmetic = processor
+        .arithmetic
+        .map(|it| it.0 / recorded.dependent_flops)
+        .filter(|_| recorded.dependent_flops > 0.0);
+    processor.model.as_ref() == Some(&recorded.cpu_model)
+        && arithmetic.is_none_or(|it| it.max(1.0 / it) <= SAME_PROCESSOR)
+}
+
 impl RelativeSpeed {
+    pub const SAME: Self = Self {
+        likely: 1.0,
+        range: [1.0; 2],
+    };
+
     pub fn of(processor: &Processor, recorded: &Host, overrides: &PlatformOverrides) -> Self {
         let ratio = |own: Option<f64>, base: f64| {
             Some((own? / base).clamp(1e-6, 1e6)).filter(|_| base > 0.0)
@@ -68,8 +85,7 @@ impl RelativeSpeed {
             recorded.dependent_flops,
         );
         let memory = ratio(processor.memory.map(|it| it.0), recorded.copy_bandwidth);
-        let is_same = processor.model.as_ref() == Some(&recorded.cpu_model)
-            && arithmetic.is_none_or(|it| it.max(1.0 / it) <= SAME_PROCESSOR);
+        let is_same = is_same_processor(processor, recorded);
         let [a, b] = match (
             processor.speed,
             arithmetic.or(memory).zip(memory.or(arithmetic)),
@@ -126,6 +142,7 @@ impl TargetSystem {
             } else {
                 1.0
             },
+            corrections_s: [0.0; 2],
             needs_targets: recorded.needs_targets,
             memory_byte_s: if copying >= 1.0 { 1.0 / copying } else { 0.0 },
         };
@@ -144,6 +161,10 @@ impl TargetSystem {
         &mut self.links[usize::from(self.hosts > 1)]
     }
 
+    pub fn correction_s(&self) -> f64 {
+        (self.corrections_s[0] + self.corrections_s[1]) * self.compute
+    }
+
     pub fn eager_limit(&self) -> f64 {
         self.network().eager_limit.0
     }
@@ -154,7 +175,7 @@ impl TargetSystem {
         changed
     }
 
-    fn with_links(&self, change: impl Fn(&Link) -> Link) -> Self {
+    pub fn with_links(&self, change: impl Fn(&Link) -> Link) -> Self {
         Self {
             links: self.links.each_ref().map(change),
             ..self.clone()
@@ -176,9 +197,11 @@ impl TargetSystem {
 
     /// Calls take no time but for waiting.
     pub fn ideal(&self) -> Self {
-        self.without_sizes().with_links(|_| Link {
+        let mut ideal = self.without_sizes().with_links(|_| Link {
             eager_limit: Size(f64::INFINITY),
             ..Link::plain(0.0, f64::INFINITY)
-        })
+        });
+        ideal.corrections_s[1] = 0.0;
+        ideal
     }
 }

@@ -15,9 +15,8 @@ use crate::waits::kinds::SendMode;
 use crate::waits::matching::{OperationId, Operations, Side};
 use crate::waits::observer::{Access, Action, CallEnd, CallStart, PostedOperation, ReplayObserver};
 use crate::waits::replay::{
-    Absences, IncomingStep, NO_SPAN, ObservedSpan, Replay, ReplayThread, Step, own_ns,
+    Absences, IncomingStep, NO_SPAN, ObservedSpan, Replay, ReplayThread, Step, WaitedStep, own_ns,
 };
-use crate::waits::results::Activity;
 use crate::window::Window;
 
 const NO_OP_INDEX: u32 = u32::MAX;
@@ -141,6 +140,7 @@ impl ReplayTraceBuilder {
             place: 0,
             sent,
             received,
+            own: None,
             pattern,
         });
         self.add_op(OpKind::Enter, self.trace.members.len() - 1)
@@ -392,6 +392,12 @@ impl ReplayObserver for ReplayTraceBuilder {
         self.op_indices[id as usize] = op_index;
     }
 
+    fn keep_bytes(&mut self, bytes: i64) {
+        if let Some(op) = self.pending.last().filter(|it| it.kind() == OpKind::Enter) {
+            self.trace.members[op.index()].own = Some(bytes.max(0) as f32);
+        }
+    }
+
     fn access(&mut self, access: Access) {
         let (protocol, bytes) = match access.action {
             Action::Complete { at_target } => {
@@ -504,21 +510,13 @@ impl ReplayObserver for ReplayTraceBuilder {
         thread_trace.ops.append(&mut self.pending);
     }
 
-    /// The replay has found that a step waited, which is no part of the call's own time.
-    fn wait(&mut self, index: u32, thread: &ReplayThread, times_ns: [u64; 2]) {
-        let number = thread.steps.present_number();
-
-        let thread_trace = self.trace.threads.get_mut(index as usize);
-        let Some(step) =
-            thread_trace.and_then(|thread_trace| thread_trace.steps.get_mut(number as usize))
-        else {
-            return;
-        };
-        let [from_ns, to_ns] = times_ns;
-        let [_, preempted_ns, traced_ns] = absent_ns(&thread.history.absences, from_ns, to_ns);
-        let spun_ns = (to_ns - from_ns).saturating_sub(preempted_ns + traced_ns);
-        step.held_s = (step.held_s - seconds(preempted_ns)).max(0.0);
-        step.kept_s = (step.kept_s - seconds(spun_ns)).max(0.0);
+    /// A wait is no part of a call's own time.
+    fn wait(&mut self, waited: WaitedStep) {
+        let thread_trace = self.trace.threads.get_mut(waited.thread as usize);
+        if let Some(step) = thread_trace.and_then(|it| it.steps.get_mut(waited.step as usize)) {
+            step.held_s = (step.held_s - seconds(waited.preempted_ns)).max(0.0);
+            step.kept_s = (step.kept_s - seconds(waited.spun_ns)).max(0.0);
+        }
     }
 
     fn wants_matches(&self) -> bool {
@@ -563,26 +561,9 @@ impl ReplayObserver for ReplayTraceBuilder {
     }
 }
 
-/// The time for which a thread was idle, preempted, and displaced by the tracer.
-fn absent_ns(absences: &Absences, from_ns: u64, to_ns: u64) -> [u64; 3] {
-    let mut times_ns = [0_u64; 3];
-    for absence in absences.within(from_ns, to_ns) {
-        let kind = match absence.activity.kind {
-            Activity::Io | Activity::Sleep => 0,
-            Activity::Preempted => 1,
-            Activity::Tracing => 2,
-            // Waiting for the rank's other threads goes with their speed.
-            _ => continue,
-        };
-        let sum_ns = times_ns[kind].saturating_add(absence.overlap_ns(from_ns, to_ns));
-        times_ns[kind] = sum_ns.min(to_ns.saturating_sub(from_ns));
-    }
-    times_ns
-}
-
 /// `most_ns` is its length without the calls in it, and their probes.
 fn burst(absences: &Absences, from_ns: u64, to_ns: u64, most_ns: u64) -> Burst {
-    let [idle_ns, preempted_ns, traced_ns] = absent_ns(absences, from_ns, to_ns);
+    let [idle_ns, preempted_ns, traced_ns] = absences.times_ns(from_ns, to_ns);
     let length_ns = to_ns
         .saturating_sub(from_ns)
         .saturating_sub(traced_ns)
@@ -600,7 +581,7 @@ fn timed_step(
     incoming: &IncomingStep,
     from_ns: u64,
 ) -> TraceStep {
-    let [_, held_ns, _] = absent_ns(absences, call.start_ns, call.end_ns);
+    let [_, held_ns, _] = absences.times_ns(call.start_ns, call.end_ns);
     let busy_ns = (call.busy_ns + call.polled_ns).saturating_sub(held_ns);
     TraceStep {
         before: burst(absences, from_ns, call.start_ns, incoming.burst_ns),

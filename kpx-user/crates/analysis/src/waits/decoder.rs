@@ -249,12 +249,14 @@ impl<'a, O: ReplayObserver> CallDecoder<'a, '_, O> {
             (Role::Probe { takes: false }, _) => self.peek(row, entry, needed),
             (_, Mode::Immediate) => {
                 let posting = self.post(arguments, row, entry);
+                self.note_own_block(kind, changes);
                 needed.bytes = posting.bytes;
                 let request = made(RequestChange::Posted).map_or(0, |it| it.request);
                 self.await_completion(request, posting, row);
             }
             _ => {
                 let posting = self.post(arguments, row, entry);
+                self.note_own_block(kind, changes);
                 if row.outcome == Outcome::Unfinished {
                     return self.await_completion(0, posting, row);
                 }

@@ -6,7 +6,7 @@ use super::coverage::CoverageSpan;
 use super::directory::ProcessIndex;
 use super::kinds::{CallKind, SendMode};
 use super::matching::{OperationId, Operations, Side};
-use super::replay::{CallingThread, IncomingStep, Replay, ReplayThread, Step};
+use super::replay::{CallingThread, IncomingStep, Replay, ReplayThread, Step, WaitedStep};
 
 #[derive(Clone, Copy)]
 pub struct CallStart {
@@ -94,6 +94,9 @@ pub trait ReplayObserver {
 
     fn post(&mut self, id: OperationId, operation: PostedOperation) {}
 
+    /// So many of the bytes of the all-to-all that was just posted stay with its rank.
+    fn keep_bytes(&mut self, bytes: i64) {}
+
     fn access(&mut self, access: Access) {}
 
     fn complete(&mut self, id: OperationId, side: Side) {}
@@ -101,16 +104,14 @@ pub trait ReplayObserver {
     /// Not for a call in a gap.
     fn end_call(&mut self, call: &CallEnd) {}
 
-    /// Whether `Operations::log` is to be kept for `take_matches`. Only such an observer is told of
-    /// every wait, since the replay then stays on its thread.
+    /// Whether `Operations::log` is to be kept for `take_matches`. Only such an observer is told of waits.
     fn wants_matches(&self) -> bool {
         false
     }
 
     fn take_matches(&mut self, operations: &Operations) {}
 
-    /// The thread's present step waited between two times.
-    fn wait(&mut self, index: u32, thread: &ReplayThread, times_ns: [u64; 2]) {}
+    fn wait(&mut self, waited: WaitedStep) {}
 
     /// `until_ns` gives the time up to which a thread ran.
     fn finish(&mut self, replay: &Replay, until_ns: &impl Fn(&ReplayThread) -> u64) {}

@@ -30,7 +30,7 @@ pub use path_times::PathTimes;
 pub use site::{SiteTimes, WaitCause};
 pub use step::{Completions, NO_SPAN, Step, own_ns};
 pub use step_builder::{IncomingStep, SMALL_MESSAGE_BYTES};
-pub use thread::ReplayThread;
+pub use thread::{ReplayThread, WaitedStep};
 
 use self::critical_path::PathTracer;
 use self::dependency::{Dependency, Partner};
@@ -63,6 +63,8 @@ pub struct Replay {
     pub clock_error_ns: u64,
     pub path: PathTracer,
     pub event_log: Option<Box<EventLog>>,
+    /// If an observer wants them, until it takes them.
+    pub waited_steps: Option<Vec<WaitedStep>>,
     round: u64,
 }
 
@@ -80,13 +82,8 @@ impl Replay {
     }
 
     /// Runs, and then forgets what no call that ends after the slice, or is stalled, can need.
-    pub fn run_slice(
-        &mut self,
-        end_ns: u64,
-        coverage: &ProbeCoverage,
-        on_wait: &mut impl FnMut(u32, &ReplayThread, [u64; 2]),
-    ) {
-        self.run(coverage, on_wait);
+    pub fn run_slice(&mut self, end_ns: u64, coverage: &ProbeCoverage) {
+        self.run(coverage);
         let reached_ns = self.stalled_ns().min(end_ns);
         for thread in &mut self.threads {
             thread.steps.forget(reached_ns, KEPT_STEPS);
@@ -96,20 +93,15 @@ impl Replay {
             .settle_if_long(&mut self.threads, reached_ns, gaps, event_log);
     }
 
-    /// Goes as far as the match results allow. `on_wait` is told of each wait of a thread's
-    /// present step.
-    pub fn run(
-        &mut self,
-        coverage: &ProbeCoverage,
-        on_wait: &mut impl FnMut(u32, &ReplayThread, [u64; 2]),
-    ) {
+    /// Goes as far as the match results allow.
+    pub fn run(&mut self, coverage: &ProbeCoverage) {
         self.round += 1;
         let mut stack: Vec<(u32, Option<u32>)> = Vec::new();
         for first in 0..self.threads.len() as u32 {
             stack.push((first, None));
             while let Some(&(index, until_step)) = stack.last() {
                 self.threads[index as usize].search.is_on_stack = true;
-                let stop = self.advance(index, until_step, coverage, on_wait).err();
+                let stop = self.advance(index, until_step, coverage).err();
                 if let Some(StopReason::For(entry)) = stop
                     && self.threads[entry.thread as usize].search.stalled_in != self.round
                 {
@@ -132,7 +124,6 @@ impl Replay {
         index: u32,
         until_step: Option<u32>,
         coverage: &ProbeCoverage,
-        on_wait: &mut impl FnMut(u32, &ReplayThread, [u64; 2]),
     ) -> Result<(), StopReason> {
         loop {
             let thread = &mut self.threads[index as usize];
@@ -151,7 +142,7 @@ impl Replay {
                     self.follow(index, dependency.ok_or(StopReason::Stalled)?, times_ns)?;
                 self.threads[index as usize].steps.pass_dependency(is_known);
             }
-            self.leave(index, coverage, on_wait);
+            self.leave(index, coverage);
         }
     }
 
@@ -294,12 +285,7 @@ impl Replay {
     }
 
     /// A call waits for data first, then for its receivers, and then for a partner's return to MPI.
-    fn leave(
-        &mut self,
-        index: u32,
-        coverage: &ProbeCoverage,
-        on_wait: &mut impl FnMut(u32, &ReplayThread, [u64; 2]),
-    ) {
+    fn leave(&mut self, index: u32, coverage: &ProbeCoverage) {
         let (mut from_ns, mut waited_ns) =
             (self.threads[index as usize].steps.present().start_ns, 0);
         for role in 0..3 {
@@ -332,8 +318,8 @@ impl Replay {
                 });
             }
             // Whether a message needs another call depends on the network, which a prediction models.
-            if role < 2 {
-                on_wait(index, thread, [from_ns, entry.time_ns]);
+            if let Some(waited) = self.waited_steps.as_mut().filter(|_| role < 2) {
+                waited.push(WaitedStep::of(index, thread, [from_ns, entry.time_ns]));
             }
             thread.history.waits.push(PastWait {
                 from_ns,

@@ -42,10 +42,7 @@ fn signature(function: ProbeId, call: &Call) -> Signature {
             .into_iter()
             .any(|it| call.has(it)),
         ),
-        (
-            traits::HAS_PARTNERS,
-            call.is_among_neighbours() || call.has(Argument::Group),
-        ),
+        (traits::HAS_PARTNERS, call.has_partners()),
         (traits::SENDS, call.sends()),
         (traits::RECEIVES, call.receives()),
         (traits::LEAVES_OUT_FIRST, call.leaves_out_first()),

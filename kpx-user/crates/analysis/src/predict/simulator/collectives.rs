@@ -147,7 +147,8 @@ impl Simulator<'_> {
             .map(|it| self.member_at(collective, it))
             .collect();
         let entry_s = |member: &(usize, ThreadLocation)| {
-            self.open_collectives.entries_s[member.0] + plan.own_bytes() * byte_s
+            self.open_collectives.entries_s[member.0]
+                + plan.own_bytes(&self.trace.members[member.0]) * byte_s
         };
         let mut clocks_s: Vec<f64> = members.iter().map(entry_s).collect();
         let (mut arrivals, mut sent) = (Vec::new(), Vec::new());

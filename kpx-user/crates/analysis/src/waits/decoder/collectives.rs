@@ -6,7 +6,7 @@ use super::requests::{Posting, PreparedCollective};
 use super::{CallDecoder, MOST_REQUESTS, NEVER_BLOCKING_BYTES};
 use crate::waits::call_cursor::{CallRow, RequestRow};
 use crate::waits::communicator::{CommunicatorId, ResolvedCommunicator};
-use crate::waits::kinds::{Flow, Role};
+use crate::waits::kinds::{CallKind, Flow, Role};
 use crate::waits::matching::{CallEntry, Dependence, MemberSlot, Operation, Side};
 use crate::waits::observer::{PostedOperation, ReplayObserver};
 use crate::waits::results::WaitKind;
@@ -56,6 +56,7 @@ impl<O: ReplayObserver> CallDecoder<'_, '_, O> {
         };
         if let Role::Collective(flow) = self.context.kinds.of(row.call).role {
             let posting = self.post_collective(flow, &row, Some(&prepared), entry);
+            self.note_own_block(self.context.kinds.of(row.call), &prepared.partners);
             self.await_completion(request, posting, start);
         } else {
             let postings = self.post_to_neighbours(
@@ -69,6 +70,17 @@ impl<O: ReplayObserver> CallDecoder<'_, '_, O> {
             self.await_all(request, postings, start);
         }
         Some(())
+    }
+
+    #[inline]
+    pub(super) fn note_own_block(&mut self, kind: CallKind, changes: &[RequestRow]) {
+        if kind.pattern.is_some()
+            && let Some(own) = changes
+                .first()
+                .filter(|it| it.is_partner() && it.status.peer >= 0)
+        {
+            self.context.observer.keep_bytes(own.status.bytes);
+        }
     }
 
     pub(super) fn post_collective(

@@ -199,14 +199,15 @@ pub fn align(
     right: &Sequence,
     preempted_ns: PreemptionLookup,
 ) -> Option<Alignment> {
-    let highest = bound(right, left, MayBlock::Surely);
+    let surely_highest = bound(right, left, MayBlock::Surely);
+    let highest = surely_highest.or_else(|| bound(right, left, MayBlock::Likely));
     let [lowest, likely_lowest, perhaps_lowest] =
         [MayBlock::Surely, MayBlock::Likely, MayBlock::Perhaps]
             .map(|may_block| bound(left, right, may_block).map(|lead| -lead));
     if lowest.zip(highest).is_some_and(|(low, high)| low > high) {
         return None;
     }
-    let is_proven = highest.is_some() && lowest == highest;
+    let is_proven = surely_highest.is_some() && lowest == highest;
     let offset = if is_proven || highest.is_some() && likely_lowest == highest {
         highest?
     } else {

@@ -155,7 +155,7 @@ pub fn timing(operation: &Operation) -> OpTiming {
         (Side::Send(SendMode::Standard | SendMode::Neighbour), ALWAYS_EAGER_BYTES..) => {
             MayBlock::Perhaps
         }
-        (Side::Send(SendMode::Opening), _) => MayBlock::Perhaps,
+        (Side::Send(SendMode::Opening | SendMode::Closing), _) => MayBlock::Perhaps,
         (Side::Send(SendMode::Synchronous) | Side::Receive, _) => MayBlock::Surely,
         _ => MayBlock::No,
     };

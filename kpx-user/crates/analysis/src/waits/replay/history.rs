@@ -82,3 +82,23 @@ impl ThreadHistory {
         self.waits.forget_until(time_ns)
     }
 }
+
+impl Absences {
+    /// The time for which a thread was idle, preempted, and displaced by the tracer.
+    #[inline]
+    pub fn times_ns(&self, from_ns: u64, to_ns: u64) -> [u64; 3] {
+        let mut times_ns = [0_u64; 3];
+        for absence in self.within(from_ns, to_ns) {
+            let kind = match absence.activity.kind {
+                Activity::Io | Activity::Sleep => 0,
+                Activity::Preempted => 1,
+                Activity::Tracing => 2,
+                // Waiting for the rank's other threads goes with their speed.
+                _ => continue,
+            };
+            let sum_ns = times_ns[kind].saturating_add(absence.overlap_ns(from_ns, to_ns));
+            times_ns[kind] = sum_ns.min(to_ns.saturating_sub(from_ns));
+        }
+        times_ns
+    }
+}

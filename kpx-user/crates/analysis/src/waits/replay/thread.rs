@@ -37,6 +37,28 @@ pub struct ReplayThread {
     pub path: Box<PathTimes>,
 }
 
+/// A wait within a step, by what the thread did meanwhile.
+#[derive(Clone, Copy)]
+pub struct WaitedStep {
+    pub thread: u32,
+    pub step: u32,
+    pub preempted_ns: u64,
+    pub spun_ns: u64,
+}
+
+impl WaitedStep {
+    /// Of the thread's present step.
+    pub fn of(index: u32, thread: &ReplayThread, [from_ns, to_ns]: [u64; 2]) -> Self {
+        let [_, preempted_ns, traced_ns] = thread.history.absences.times_ns(from_ns, to_ns);
+        Self {
+            thread: index,
+            step: thread.steps.present_number(),
+            preempted_ns,
+            spun_ns: (to_ns - from_ns).saturating_sub(preempted_ns + traced_ns),
+        }
+    }
+}
+
 impl ReplayThread {
     pub fn new(process: ProcessIndex, half_call_cost_ns: u64) -> Self {
         Self {

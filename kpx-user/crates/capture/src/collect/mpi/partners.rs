@@ -63,6 +63,10 @@ impl GroupReadings {
                 .map(|&it| Partner::in_group(it as i32))
                 .chain([Partner::END])
                 .for_each(add);
+        } else if !call.call.is_among_neighbours() {
+            [volume::own_block(call)?, Partner::END]
+                .into_iter()
+                .for_each(add);
         } else {
             let [sources, destinations] =
                 communicators.neighbour_ranks(call.handle(Argument::Comm)?, code)?;

@@ -136,7 +136,7 @@ impl CallTracker {
             if matches!(outcome, Outcome::Done | Outcome::Unfinished) {
                 let neighbours = || self.communicators.neighbours(handle?, code);
                 let volume = call.volume.unwrap_or_else(|| volume::of(call, neighbours));
-                if call.call.is_among_neighbours() || call.call.has(Argument::Group) {
+                if call.call.has_partners() {
                     self.groups
                         .log_partners(call, &mut self.communicators, code, log);
                 }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use kpx_binary::accessors::Neighbours;
-use kpx_common::calls::{Blocks, Collective, Volume};
+use kpx_common::calls::{Blocks, Collective, Partner, Volume};
 use kpx_common::events::{COUNTS_FOLLOW, UNKNOWN_BYTES, slot};
 use kpx_records::NO_PEER;
 use kpx_records::calls::{Argument, Operation, Pattern, ProbeId};
@@ -118,6 +118,11 @@ fn sides<'a>(call: &'a Invocation) -> [Side<'a>; 2] {
         datatype: A::RecvType,
     };
     [send, receive]
+}
+
+pub fn own_block(call: &Invocation) -> Option<Partner> {
+    let [send, receive] = sides(call);
+    Partner::own(call.enter.shape, &send, &receive)
 }
 
 /// The bytes at a place among a neighbourhood collective's sources or destinations.
