@@ -24,6 +24,7 @@ use crate::{memory, mpi, polls, repeats, sizes};
 pub const CALLS_PER_LOOK: u64 = 1024;
 /// The tracer has to see in time that timing costs too much.
 const TIMED_CALLS_PER_BELL: u64 = 32 * CALLS_PER_LOOK;
+const LINGERING_TICKS: u64 = 5_000;
 /// A call from further down is on another stack.
 const DEEPEST_CALLBACK_BYTES: u64 = 8 << 20;
 
@@ -207,11 +208,14 @@ extern "C" fn close_timed(thread: &Thread, frame: &Frame, result: i32) -> i32 {
         },
         thread.rows.slot,
     );
+    let has_events = thread.open.level.get() == level::EVENTS;
+    if has_events && call.has_found_nothing() && thread.ring.is_filling(&slot.ring) {
+        linger(call.settings.counts_cycles != 0);
+    }
     let (ticks, since) = (
         system::ticks(call.settings.counts_cycles != 0),
         slot.open_since.load(Relaxed),
     );
-    let has_events = thread.open.level.get() == level::EVENTS;
     slot.open_since.store(0, Relaxed);
     let (_, volume) = outcomes::count(
         thread,
@@ -230,6 +234,16 @@ extern "C" fn close_timed(thread: &Thread, frame: &Frame, result: i32) -> i32 {
     }
     thread.open.return_slot.set(0);
     result
+}
+
+/// A loop of empty polls would fill the ring, and the calls that matter would be dropped. So they take about as long
+/// as a probe while the tracer is behind.
+#[cold]
+fn linger(counts_cycles: bool) {
+    let from = system::ticks(counts_cycles);
+    while system::ticks(counts_cycles).wrapping_sub(from) < LINGERING_TICKS {
+        core::hint::spin_loop();
+    }
 }
 
 #[inline(always)]

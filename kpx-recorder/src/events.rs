@@ -40,6 +40,10 @@ impl RingWriter {
         self.written.get() < self.free_until.get() || self.look_for_room(ring, is_needed, ticks)
     }
 
+    pub fn is_filling(&self, ring: &Ring) -> bool {
+        self.written.get().saturating_sub(ring.read.0.load(Relaxed)) > 2 * WORDS_PER_BELL
+    }
+
     #[cold]
     fn look_for_room(&self, ring: &Ring, is_needed: bool, ticks: u64) -> bool {
         let (written, read) = (

@@ -19,6 +19,7 @@ mod doctor;
 mod efficiency;
 mod endings;
 mod export;
+mod families;
 mod files;
 mod harmless;
 mod hidden_code;

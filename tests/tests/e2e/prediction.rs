@@ -163,3 +163,71 @@ fn simgrid_replays_the_export_in_the_predicted_time() {
         assert_near(arguments, replayed_s, time_s, tolerance * time_s);
     }
 }
+
+/// Rank 0 alone does a twentieth as much as all the ranks share, so n ranks take 1/n + 1/20.
+#[test]
+fn ranks_that_share_cpus_tell_the_time_on_a_core_each_and_on_more() {
+    let (mpi, stage) = (Mpi::open_mpi(), Stage::default());
+    let [two, four, eight] = [2, 4, 8].map(|ranks| {
+        let mut job = mpi.mpirun(ranks, mpi.build("scaling.c"));
+        let mut tracer = Tracer::launch(&stage, job.args(["serial", "30", "40000000"]), EXACT);
+        tracer.report();
+        tracer.recording.display().to_string()
+    });
+    let law = |ranks: f64| 1.0 / ranks + 0.05;
+    let dedicated = predict(
+        eight.as_ref(),
+        &["--dedicated", "--no-curves", "--platform", "one-host"],
+    );
+    let all_work_s = 8.0 * dedicated["platforms"][0]["time_s"]["compute"].number();
+    assert_near(
+        "a core each",
+        predicted_s(&dedicated) / all_work_s,
+        law(8.0) / law(1.0),
+        0.2 * law(8.0),
+    );
+
+    let fit = predict(
+        two.as_ref(),
+        &[
+            &four,
+            &eight,
+            "--ranks",
+            "16",
+            "64",
+            "--platform",
+            "one-host",
+        ],
+    );
+    let (platform, at) = (&fit["platforms"][0], |ranks: u32| {
+        fit["platforms"][0]["counts"].item("ranks", ranks)
+    });
+    let [first_s, far_s] = [2, 64].map(|it| at(it)["predicted_s"].number());
+    assert_near(
+        platform,
+        far_s / first_s,
+        law(64.0) / law(2.0),
+        0.5 * law(64.0) / law(2.0),
+    );
+    let width = |ranks| at(ranks)["high_s"].number() / at(ranks)["low_s"].number();
+    assert!(width(8) < width(16) && width(16) < width(64), "{platform}");
+    assert_eq!(platform["limit"]["name"], "summarize", "{platform}");
+    assert!(at(64)["efficiency"].number() < 0.5 && at(2)["recorded"] == true);
+
+    let text = run(kpx_trace().args([
+        "predict",
+        &two,
+        &four,
+        &eight,
+        "--ranks",
+        "64",
+        "--platform",
+        "one-host",
+    ]));
+    assert_mentions(&text, &["On 64 ranks", "scaling.c", "memory bandwidth"]);
+    let refusal = stage.run(kpx_trace().args(["predict", &two, &four, &four, "--ranks", "64"]));
+    assert_mentions(
+        refusal.error_line(1),
+        &["3 or more different rank counts", "2 and 4"],
+    );
+}

@@ -20,7 +20,7 @@ const KINDS: [&str; 5] = [
 const FOR_EVER: &str = "1000000";
 
 /// How long rank 1 waited for rank 0 in each round; 0 for the rounds outside a span of the clock.
-fn true_waits(stage: &Stage, (from_s, to_s): (f64, f64)) -> Vec<f64> {
+pub fn true_waits(stage: &Stage, (from_s, to_s): (f64, f64)) -> Vec<f64> {
     let rounds = |rank: usize| {
         let log = stage.read(&format!("rounds.{rank}"));
         let times = |line: &str| {

@@ -2,6 +2,7 @@
 
 use super::blame::{Blame, ThreadActivity};
 use super::time_series::{TimeSeries, Timed};
+use crate::waits::results::Activity;
 
 #[derive(Clone, Copy)]
 pub struct PastWait {
