@@ -86,7 +86,8 @@ fn assert_finds_each(stage: &Stage, report: &Report) {
         "{}",
         report["wait_sites"]
     );
-    let cause = report["root_causes"].item("activity", "compute");
+    let mut causes = report["root_causes"].items().iter();
+    let cause = causes.find(|it| it["activity"] == "compute").unwrap();
     let names_it = |field: &str| cause[field]["function"] == "dawdle";
     assert!(
         cause["rank"] == 0 && (names_it("site") || names_it("mostly_in")),

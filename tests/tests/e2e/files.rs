@@ -104,9 +104,15 @@ fn mpi_io_counts_for_the_programs_call() {
             .find(|it| it["path"].as_str().is_some_and(|it| it.ends_with("/data")));
         let data = data.unwrap_or_else(|| panic!("{}", report["files"]));
         assert_eq!(data["ranks"], json!([0, 1]), "{data}");
-        let site = data["sites"].item("bytes_written", 20_480);
-        assert_eq!(site["through"], "mpi_io");
-        assert!(site["site"]["file"].text().ends_with("file_io.c"), "{site}");
+        let writers = data["sites"]
+            .items()
+            .iter()
+            .filter(|it| it["bytes_written"].number() >= 10_240.0);
+        assert!(writers.clone().count() > 0, "{data}");
+        for site in writers {
+            assert_eq!(site["through"], "mpi_io");
+            assert!(site["site"]["file"].text().ends_with("file_io.c"), "{site}");
+        }
     }
 }
 

@@ -13,6 +13,8 @@
 enum { COMMUNICATORS = 20, DATATYPES = 5000 };
 
 static int rank;
+static MPI_Win window;
+static MPI_File file;
 
 #define SHOW(kind, handle, a, b, c) \
     if (rank == 1) printf(kind " %" PRIdPTR " %d %d %d\n", (intptr_t)(handle), a, b, c)
@@ -39,8 +41,6 @@ static void show_communicator(MPI_Comm comm) {
 /* Its members are ranks 2, 1 and 0 of the world. */
 static void show_window_and_file(void) {
     MPI_Comm reversed;
-    MPI_Win window;
-    MPI_File file;
     MPI_Group world, pair;
     void *base;
     MPI_Comm_split(MPI_COMM_WORLD, 0, -rank, &reversed);
@@ -112,5 +112,7 @@ int main(int argc, char **argv) {
     if (rank == 0) getchar();
     MPI_Barrier(MPI_COMM_WORLD);
     for (int i = 0; i < DATATYPES; i++) MPI_Type_free(&derived[i]);
+    MPI_File_close(&file);
+    MPI_Win_free(&window);
     MPI_Finalize();
 }

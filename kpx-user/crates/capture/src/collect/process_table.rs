@@ -43,6 +43,8 @@ pub struct ProcessTable {
     /// With `--memory`.
     pub memory: Option<MemoryContext>,
     pcontrol: PcontrolUse,
+    /// How many `MPI_Pcontrol` may end before the governor's next review. A ring holds far more than a budget affords.
+    pub intervals_left: u64,
     /// Whether any process has had a recorder that serves.
     pub has_recorders: bool,
 }
@@ -64,6 +66,7 @@ impl ProcessTable {
             walker: StackWalker::default(),
             has_recorders: false,
             memory: None,
+            intervals_left: u64::MAX,
             pcontrol: match follows_pcontrol {
                 true => PcontrolUse::Follow,
                 false => PcontrolUse::Mention,
@@ -111,9 +114,15 @@ impl ProcessTable {
         most: usize,
         out: &mut RecordWriter,
     ) -> bool {
-        self.has_recorders
+        let pcontrol = (&mut self.pcontrol, &mut self.intervals_left);
+        let more = self.has_recorders
             && (self.processes.get_mut(&pid))
-                .is_some_and(|it| it.take_recorded(until_ns, most, &mut self.pcontrol, out))
+                .is_some_and(|it| it.take_recorded(until_ns, most, pcontrol, out));
+        if self.intervals_left == 0 {
+            self.intervals_left = u64::MAX;
+            self.give_up_pcontrol(super::event::monotonic_ns(), out);
+        }
+        more
     }
 
     /// Whether the ranks outnumber the CPUs that they may use.

@@ -165,9 +165,9 @@ impl TimingGovernor {
                 .call()
                 .is_some_and(|it| matches!(it.operation, Operation::Init | Operation::Finalize));
             levels[function.index()] = match shedding.is_shed(function) && !bounds_run {
-                true if function.is_pcontrol() || self.untimed.contains(&function) => {
-                    level::COUNTED
-                }
+                // Its calls are not reported.
+                true if function.is_pcontrol() => level::ASLEEP,
+                true if self.untimed.contains(&function) => level::COUNTED,
                 true => level::TIMED,
                 false => level::EVENTS,
             };

@@ -174,7 +174,8 @@ mod tests {
 
     #[test]
     fn planted_laws_come_back_through_noise() {
-        let laws: [(fn(f64) -> f64, &str); 5] = [
+        type Planted = (fn(f64) -> f64, &'static str);
+        let laws: [Planted; 5] = [
             (|n| 8.0 / n, "1/n"),
             (|_| 3.0, "constant"),
             (|n| 0.1 * n.log2(), "log n"),

@@ -272,9 +272,10 @@ impl Collector {
 
     /// Tells both governors what the recorders have cost, and has them give up timing that is too dear.
     pub(super) fn review_recorders(&mut self) {
-        if !self.table.has_recorders || self.header.budget.is_none() {
+        let Some(budget) = self.header.budget.filter(|_| self.table.has_recorders) else {
             return;
-        }
+        };
+        self.table.intervals_left = (budget * 1e9) as u64 / INTERVAL_NS + 1;
         // The governor takes a function's cost to be spread over the ranks' CPUs, but one collector works for all.
         let (costs, follows_pcontrol) = (self.recorders.costs, self.table.follows_pcontrol());
         let each_ns = (costs.with_events

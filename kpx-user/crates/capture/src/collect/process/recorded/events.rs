@@ -26,8 +26,6 @@ use crate::probes::costs::CallCost;
 use crate::recorder::clock::TickClock;
 use crate::recorder::timing::RecorderCosts;
 
-/// Ending an interval takes as long as so many records, and the governor has its say only between turns.
-const RECORDS_PER_INTERVAL: usize = 300;
 const AHEAD_WORDS: usize = 128;
 /// A job could make up any number of them.
 const MOST_MET_THREADS: usize = 4096;
@@ -212,12 +210,12 @@ enum Interruption {
 }
 
 impl WatchedProcess {
-    /// Takes up to `most` records from up to a time. Returns whether there are more.
+    /// Takes up to `most` records from up to a time, while intervals may be ended. Returns whether there are more.
     pub fn take_recorded(
         &mut self,
         until_ns: u64,
         mut most: usize,
-        pcontrol: &mut PcontrolUse,
+        (pcontrol, intervals_left): (&mut PcontrolUse, &mut u64),
         out: &mut RecordWriter,
     ) -> bool {
         let Some(recorded) = &mut self.recorded else {
@@ -230,9 +228,12 @@ impl WatchedProcess {
             match self.take_run(place, until_ns.min(others_ns), &mut most, out) {
                 Some(Interruption::Mark(kind, time_ns)) => self.mark(kind, time_ns, out),
                 Some(Interruption::Pcontrol { level, time_ns }) => {
-                    let has_ended_interval = self.follow_pcontrol(level, time_ns, pcontrol, out);
-                    most =
-                        most.saturating_sub(RECORDS_PER_INTERVAL * usize::from(has_ended_interval));
+                    *intervals_left -=
+                        u64::from(self.follow_pcontrol(level, time_ns, pcontrol, out));
+                    if *intervals_left == 0 {
+                        most = 0;
+                        break;
+                    }
                 }
                 Some(Interruption::WorldRank(rank, shape)) => {
                     self.learn_world_rank(rank, shape, out)
