@@ -51,9 +51,10 @@ static const char *name_of(int file) {
 APART static void read_inputs(void) {
     static char names[FILES][32], contents[FILES][FILE_BYTES];
     for (int i = 0; i < FILES; i++) {
-        if (step == 0)
+        int is_new = !names[i][0];
+        if (is_new)
             strcpy(names[i], name_of(i));
-        if (is_ill || step == 0) {
+        if (is_ill || is_new) {
             int file = open(names[i], O_RDONLY); // @metadata_io
             require(read(file, contents[i], FILE_BYTES) == FILE_BYTES, "a read");
             close(file);
@@ -133,8 +134,10 @@ int main(int count, char **words) {
     for (size_t i = 0; i < sizeof modes / sizeof *modes; i++) {
         if (strcmp(words[1], modes[i].name) != 0)
             continue;
-        if (modes[i].step == read_inputs)
+        if (modes[i].step == read_inputs) {
             make_inputs();
+            read_inputs();
+        }
         gate("start", 0);
         const double start = now();
         for (; now() < start + atof(words[3]); step++)

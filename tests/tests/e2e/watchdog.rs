@@ -192,14 +192,16 @@ fn a_suspended_front_end_has_its_agents_take_their_probes_out() {
         &Mpi::open_mpi().build("imbalance.c"),
         &["100000", "10", "5"],
     );
-    job.stage.open("start");
     let options = [&BOTH[..], &["--name", "imbalance", "-v"]].concat();
     let mut tracer = cluster::attach(&cluster, &job, &options);
+    job.stage.open("start");
     let ranks = cluster.pids_of("imbalance");
     stop(tracer.pid(), Signal::SIGTSTP);
     assert_no_probe_left(&ranks);
     signal(tracer.pid(), Signal::SIGCONT);
     await_restorations(&mut tracer, 2);
+    // The hosts' edges differ by a tenth of a second, which must not be most of the window.
+    std::thread::sleep(std::time::Duration::from_secs(1));
     signal(tracer.pid(), Signal::SIGINT);
     let report = cluster::report_of(tracer);
     assert_eq!(report.ranks().len(), 2);

@@ -3,13 +3,12 @@
 use kpx_records::wording::{count, percent, ranks_text};
 use serde::Serialize;
 
-use super::RecordedRun;
+use super::run::{NOTABLE, RecordedRun};
 use crate::replay_trace::{OwnTime, TraceStep};
 use crate::report::Rank;
 use crate::stats::{max, total};
 
-/// Shares of the run or of its calls: less is not worth a word, and more is unsound.
-pub(super) const NOTABLE: f64 = 0.01;
+/// Of the run or of its calls.
 const UNSOUND: f64 = 0.05;
 const LEAST_COVERAGE: f64 = 0.02;
 const FEWEST_CALLS_A_RANK: usize = 100;

@@ -4,12 +4,11 @@ use std::collections::BTreeMap;
 
 use kpx_records::Host;
 
-use super::caveats::NOTABLE;
 use super::simulator::{self, StepMarks};
 use super::target::{
     PlatformOverrides, RecordedSystem, RelativeSpeed, TargetSystem, is_same_processor,
 };
-use super::unseen::Extrapolation;
+use super::unseen::{Extrapolation, PartlySeen};
 use super::variation::variation;
 use crate::AnalysisState;
 use crate::observers::ReplayObservers;
@@ -23,6 +22,8 @@ use crate::stats::{mean, ratio};
 use crate::time::seconds;
 use crate::waits::results::WaitKind;
 
+/// A smaller share of the run or of its calls is not worth a word.
+pub(super) const NOTABLE: f64 = 0.01;
 const LEAST_ON_CPU: f64 = 0.9;
 
 pub struct RecordedRun {
@@ -138,7 +139,14 @@ impl RecordedRun {
         let sequence = (analysis.observers.patterns.sequences)
             .clearest(|thread| run.trace.threads[thread as usize].rank);
         if let Some(sequence) = sequence.filter(|_| run.coverage < 1.0) {
-            run.extrapolation = run.extrapolate(sequence, &sequence.unseen_s(window), seen_s);
+            let seen = PartlySeen {
+                report: &run.report,
+                trace: &run.trace,
+                untraced: run.untraced,
+                coverage: run.coverage,
+                has_reference: run.has_reference(),
+            };
+            run.extrapolation = seen.extrapolate(sequence, &sequence.unseen_s(window), seen_s);
         }
         run
     }

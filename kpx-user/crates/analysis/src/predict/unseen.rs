@@ -3,10 +3,10 @@
 //! The time between two windows is taken to go on with the loops at their edges. It slows down as those loops do in
 //! all the windows together, and has as many calls and bytes as the report counts or estimates.
 
-use super::RecordedRun;
 use super::simulator::{SimResult, StepMarks};
 use crate::call_patterns::sequence::CallSequence;
-use crate::replay_trace::{OpKind, ThreadTrace, TraceStep};
+use crate::replay_trace::{OpKind, ReplayTrace, ThreadTrace, TraceStep};
+use crate::report::Report;
 use crate::stats::{ratio, total};
 use crate::waits::kinds::CallKind;
 
@@ -60,7 +60,16 @@ impl Extrapolation {
     }
 }
 
-impl RecordedRun {
+/// A run, with the fields of `RecordedRun`.
+pub struct PartlySeen<'a> {
+    pub report: &'a Report,
+    pub trace: &'a ReplayTrace,
+    pub untraced: f64,
+    pub coverage: f64,
+    pub has_reference: bool,
+}
+
+impl PartlySeen<'_> {
     pub(super) fn extrapolate(
         &self,
         sequence: &CallSequence,
@@ -129,7 +138,7 @@ impl RecordedRun {
             extrapolation.disagreement = factor.max(1.0 / factor);
         }
         // Only where a replay of the recording's own platform can give the time back.
-        if self.has_reference()
+        if self.has_reference
             && self.report.ranks.len() == self.trace.threads.len()
             && self.coverage < 0.9
         {

@@ -1,4 +1,4 @@
-//! Reads symbols and DWARF on a thread of its own, which is idle until the detach.
+//! Reads symbols and DWARF on a thread of its own, which is idle until the detach where that can be undone.
 
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
@@ -75,7 +75,8 @@ impl NamingThread {
                     request.answer(&mut symbolizer, |source| drop(outbox.send(source)));
                 }
             })?;
-        priority::set_idle(&thread, true);
+        // Left idle beside a busy job, it would keep the report waiting for minutes.
+        priority::set_idle(&thread, priority::may_end_idling());
         Ok(Self {
             queries,
             answers,

@@ -3,6 +3,8 @@
 use std::os::unix::thread::JoinHandleExt;
 use std::thread::JoinHandle;
 
+use rustix::process::{getpriority_process, setpriority_process};
+
 const NICE: i32 = -10;
 /// The shortest slice that EEVDF allows. A shorter slice than the running task's wins the CPU.
 const SLICE_NS: u64 = 100_000;
@@ -50,6 +52,13 @@ fn schedule(policy: i32, nice: i32, slice_ns: u64) {
     };
     // SAFETY: the kernel only reads the structure, whose size it is told.
     unsafe { libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0) };
+}
+
+/// Whether a thread that this one makes idle can be hurried later. That takes the right to lower a nice value.
+pub fn may_end_idling() -> bool {
+    getpriority_process(None).is_ok_and(|nice| {
+        setpriority_process(None, nice - 1).is_ok() && setpriority_process(None, nice).is_ok()
+    })
 }
 
 /// An idle thread gets next to no time on a CPU that a rank wants.

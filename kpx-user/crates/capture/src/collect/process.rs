@@ -30,7 +30,7 @@ use self::interval::OpenInterval;
 use self::loads::PendingLoads;
 use self::memory::MemoryTracker;
 use self::parts::IntervalParts;
-pub use self::pcontrol::{INTERVAL_NS, PcontrolUse};
+pub use self::pcontrol::{FEWEST_INTERVALS, INTERVAL_NS, PcontrolUse};
 use self::recorded::Recorded;
 use self::sampling::SampleTracker;
 use self::scheduling::SchedulingTracker;

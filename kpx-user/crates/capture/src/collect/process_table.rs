@@ -11,7 +11,7 @@ use super::brief_tasks::{self, BriefTasks};
 use super::event::{self, decode, monotonic_ns};
 use super::file_demand::FileDemand;
 use super::memory::MemoryContext;
-use super::process::{PcontrolUse, WatchedProcess};
+use super::process::{FEWEST_INTERVALS, PcontrolUse, WatchedProcess};
 use super::stack_walker::StackWalker;
 use super::thread::WatchedThread;
 use super::time_account::CostSource;
@@ -43,8 +43,7 @@ pub struct ProcessTable {
     /// With `--memory`.
     pub memory: Option<MemoryContext>,
     pcontrol: PcontrolUse,
-    /// How many `MPI_Pcontrol` may end before the governor's next review. A ring holds far more than a budget affords.
-    pub intervals_left: u64,
+
     /// Whether any process has had a recorder that serves.
     pub has_recorders: bool,
 }
@@ -66,7 +65,7 @@ impl ProcessTable {
             walker: StackWalker::default(),
             has_recorders: false,
             memory: None,
-            intervals_left: u64::MAX,
+
             pcontrol: match follows_pcontrol {
                 true => PcontrolUse::Follow,
                 false => PcontrolUse::Mention,
@@ -114,15 +113,9 @@ impl ProcessTable {
         most: usize,
         out: &mut RecordWriter,
     ) -> bool {
-        let pcontrol = (&mut self.pcontrol, &mut self.intervals_left);
-        let more = self.has_recorders
+        self.has_recorders
             && (self.processes.get_mut(&pid))
-                .is_some_and(|it| it.take_recorded(until_ns, most, pcontrol, out));
-        if self.intervals_left == 0 {
-            self.intervals_left = u64::MAX;
-            self.give_up_pcontrol(super::event::monotonic_ns(), out);
-        }
-        more
+                .is_some_and(|it| it.take_recorded(until_ns, most, &mut self.pcontrol, out))
     }
 
     /// Whether the ranks outnumber the CPUs that they may use.
@@ -431,6 +424,17 @@ impl ProcessTable {
             }
             _ => {}
         }
+    }
+
+    /// Shares out the intervals that `MPI_Pcontrol` may end, unless a process has used up its last share.
+    /// For when the rings are empty, so that every rank's earlier pauses have been followed.
+    pub fn limit_pcontrol(&mut self, intervals: u64, out: &mut RecordWriter) {
+        if self.iter().any(|it| it.calls.intervals_left == Some(0)) {
+            return self.give_up_pcontrol(super::event::monotonic_ns(), out);
+        }
+        let each = (intervals / self.recorded_pids().len().max(1) as u64).max(FEWEST_INTERVALS);
+        self.iter_mut()
+            .for_each(|it| it.calls.intervals_left = Some(each));
     }
 
     /// For when `MPI_Pcontrol` has lost its probe for good.

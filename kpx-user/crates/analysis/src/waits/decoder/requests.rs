@@ -1,14 +1,28 @@
 //! A process's requests, from their posting to their completion.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::windows::Epochs;
 use crate::waits::call_cursor::{CallRow, Envelope, RequestRow};
 use crate::waits::communicator::Channel;
+use crate::waits::directory::ProcessIndex;
 use crate::waits::kinds::Role;
-use crate::waits::matching::{MatchResult, NEVER, NO_OPERATION, OperationId, Operations};
+use crate::waits::matching::{Lock, MatchResult, NEVER, NO_OPERATION, OperationId, Operations};
+
+/// What one process has open on a window.
+#[derive(Clone, Default)]
+pub struct Epochs {
+    /// By target, or `None` for all.
+    pub locks: BTreeMap<Option<ProcessIndex>, Lock>,
+    /// The bytes that are under way, by target.
+    pub unflushed: BTreeMap<ProcessIndex, i64>,
+    /// The group of `MPI_Win_start`, if it is known.
+    pub access: Option<Vec<i32>>,
+    /// The receives of `MPI_Win_post`; empty if they were not seen.
+    pub exposure: Vec<Posting>,
+}
 
 /// The operations that one call, or one start of a persistent request, has posted.
 #[derive(Clone, Copy)]

@@ -1,12 +1,10 @@
 //! Follows one-sided calls through each kind of synchronization.
 
-use std::collections::BTreeMap;
-
 use kpx_records::calls::WindowCall;
 use kpx_records::{NO_PEER, Outcome, RequestChange};
 
 use super::CallDecoder;
-use super::requests::{Posting, let_go};
+use super::requests::{Epochs, Posting, let_go};
 use crate::waits::call_cursor::{CallRow, Envelope, RequestRow};
 use crate::waits::communicator::{Channel, CommunicatorId};
 use crate::waits::directory::ProcessIndex;
@@ -18,19 +16,6 @@ use crate::waits::replay::Completions;
 /// A shorter call has waited for nothing worth the search.
 const SHORTEST_NS: u64 = 3_000;
 const MOST_TARGETS: u32 = 64;
-
-/// What one process has open on a window.
-#[derive(Clone, Default)]
-pub struct Epochs {
-    /// By target, or `None` for all.
-    locks: BTreeMap<Option<ProcessIndex>, Lock>,
-    /// The bytes that are under way, by target.
-    unflushed: BTreeMap<ProcessIndex, i64>,
-    /// The group of `MPI_Win_start`, if it is known.
-    access: Option<Vec<i32>>,
-    /// The receives of `MPI_Win_post`; empty if they were not seen.
-    pub exposure: Vec<Posting>,
-}
 
 /// A call, with its window and the target that it names.
 #[derive(Clone, Copy)]

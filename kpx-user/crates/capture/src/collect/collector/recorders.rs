@@ -275,7 +275,10 @@ impl Collector {
         let Some(budget) = self.header.budget.filter(|_| self.table.has_recorders) else {
             return;
         };
-        self.table.intervals_left = (budget * 1e9) as u64 / INTERVAL_NS + 1;
+        if self.table.follows_pcontrol() {
+            self.table
+                .limit_pcontrol((budget * 1e9) as u64 / INTERVAL_NS, &mut self.out);
+        }
         // The governor takes a function's cost to be spread over the ranks' CPUs, but one collector works for all.
         let (costs, follows_pcontrol) = (self.recorders.costs, self.table.follows_pcontrol());
         let each_ns = (costs.with_events

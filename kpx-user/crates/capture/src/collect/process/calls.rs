@@ -20,6 +20,8 @@ pub struct ProcessCalls {
     pub tracker: CallTracker,
     has_used_world: bool,
     pub is_finalizing: bool,
+    /// How many intervals `MPI_Pcontrol` may end before the governor's next review.
+    pub intervals_left: Option<u64>,
     /// By `MPI_Pcontrol`.
     pub is_paused: bool,
     /// In this pause.

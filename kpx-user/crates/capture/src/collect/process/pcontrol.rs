@@ -10,6 +10,8 @@ use crate::probes::costs::ProbeCosts;
 
 /// What it takes the collector to end an interval and write it. The governor counts that for the call.
 pub const INTERVAL_NS: u64 = 30_000;
+/// For a rank between two reviews, however many share the budget.
+pub const FEWEST_INTERVALS: u64 = 16;
 const MENTION: &str = "the program calls MPI_Pcontrol, which is ignored; trace with --pcontrol to record only what it asks for";
 
 /// What to do at a call.
@@ -37,8 +39,25 @@ impl WatchedProcess {
         Some(cost_ns + INTERVAL_NS * u64::from(has_ended_interval))
     }
 
+    /// A recorder's ring holds far more calls than a budget affords. Past its limit, the process is recorded for good.
+    pub(super) fn follow_pcontrol_within_limit(
+        &mut self,
+        level: i32,
+        time_ns: u64,
+        usage: &mut PcontrolUse,
+        out: &mut RecordWriter,
+    ) {
+        if self.calls.intervals_left != Some(0) && self.follow_pcontrol(level, time_ns, usage, out)
+        {
+            self.calls.intervals_left = self.calls.intervals_left.map(|it| it - 1);
+            if self.calls.intervals_left == Some(0) {
+                self.set_paused(false, time_ns, out);
+            }
+        }
+    }
+
     /// Returns whether the call has ended an interval.
-    pub(super) fn follow_pcontrol(
+    fn follow_pcontrol(
         &mut self,
         level: i32,
         time_ns: u64,

@@ -210,12 +210,12 @@ enum Interruption {
 }
 
 impl WatchedProcess {
-    /// Takes up to `most` records from up to a time, while intervals may be ended. Returns whether there are more.
+    /// Takes up to `most` records from up to a time. Returns whether there are more.
     pub fn take_recorded(
         &mut self,
         until_ns: u64,
         mut most: usize,
-        (pcontrol, intervals_left): (&mut PcontrolUse, &mut u64),
+        pcontrol: &mut PcontrolUse,
         out: &mut RecordWriter,
     ) -> bool {
         let Some(recorded) = &mut self.recorded else {
@@ -228,12 +228,7 @@ impl WatchedProcess {
             match self.take_run(place, until_ns.min(others_ns), &mut most, out) {
                 Some(Interruption::Mark(kind, time_ns)) => self.mark(kind, time_ns, out),
                 Some(Interruption::Pcontrol { level, time_ns }) => {
-                    *intervals_left -=
-                        u64::from(self.follow_pcontrol(level, time_ns, pcontrol, out));
-                    if *intervals_left == 0 {
-                        most = 0;
-                        break;
-                    }
+                    self.follow_pcontrol_within_limit(level, time_ns, pcontrol, out);
                 }
                 Some(Interruption::WorldRank(rank, shape)) => {
                     self.learn_world_rank(rank, shape, out)
