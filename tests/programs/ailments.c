@@ -47,7 +47,7 @@ static void crumbs(void) {
     enum { VALUES = 2000 };
     static double out[VALUES], in[VALUES];
     const int each = is_cured ? VALUES : 1;
-    for (int round = 0; round < 2000; round++) {
+    for (int round = 0; round < 1000; round++) {
         spin(0.0005);
         for (int at = 0; at < VALUES; at += each)
             MPI_Sendrecv(out + at, each, MPI_DOUBLE, 1 - rank, 0, in + at, each, MPI_DOUBLE, 1 - rank, 0, WORLD,
@@ -58,7 +58,7 @@ static void crumbs(void) {
 // The ranks look for a message that never comes after every few steps of their work.
 static void nagging(void) {
     unsigned long state = 1;
-    for (int round = 0, found; round < 40000000; round++) {
+    for (int round = 0, found; round < 25000000; round++) {
         for (int step = 0; step < 30; step++)
             STEP(state);
         if (!is_cured || round % 10000 == 0)

@@ -56,6 +56,12 @@ impl Mpi {
             .inspect(Self::announce)
     }
 
+    /// Gives Debian's two a case each in turn, for cases that differ only in what the analysis makes of the calls.
+    pub fn in_turn<T>(cases: impl IntoIterator<Item = T>) -> impl Iterator<Item = (Self, T)> {
+        let mpis = std::iter::repeat_with(Self::debian).flatten();
+        cases.into_iter().zip(mpis).map(|(case, mpi)| (mpi, case))
+    }
+
     /// Debian's two, and those of `KPX_MPI_PREFIXES`.
     pub fn all() -> impl Iterator<Item = Self> {
         let prefixes = env::var_os("KPX_MPI_PREFIXES").unwrap_or_default();

@@ -14,6 +14,7 @@ const OWN_CRATES: &str = r#"opt-level = 0
 debug-assertions = true
 overflow-checks = true
 incremental = true
+codegen-units = 16
 "#;
 
 /// The largest libraries that the release build cannot lend: only tests use them, or, as with aya,

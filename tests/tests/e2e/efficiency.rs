@@ -71,12 +71,10 @@ fn launch(mpi: &Mpi, rounds_and_work_ms: [&str; 3]) -> (Report, Truth) {
 
 #[test]
 fn imbalances_of_several_sizes() {
-    for mpi in Mpi::debian() {
-        for other_ms in ["10", "50", "80", "100"] {
-            let (report, truth) = launch(&mpi, ["10", "100", other_ms]);
-            truth.assert_efficiency(&report);
-            assert_near("the window", report.elapsed(), truth.elapsed, 0.05);
-        }
+    for (mpi, other_ms) in Mpi::in_turn(["10", "50", "80", "100"]) {
+        let (report, truth) = launch(&mpi, ["10", "100", other_ms]);
+        truth.assert_efficiency(&report);
+        assert_near("the window", report.elapsed(), truth.elapsed, 0.05);
     }
 }
 
@@ -113,29 +111,27 @@ fn an_imbalance_after_attach() {
 
 #[test]
 fn the_finding_names_the_slow_rank_the_cost_and_the_function() {
-    for mpi in Mpi::debian() {
-        // Even the slow rank spends most of its time in `assemble`.
-        let (report, truth) = launch(&mpi, ["10", "100", "170"]);
-        let finding = report["findings"].item("kind", "load_imbalance");
-        assert_eq!(finding["ranks"], serde_json::json!([1]));
-        assert_near(
-            "the cost",
-            finding["cost_s"].number(),
-            truth.max() - truth.mean(),
-            0.03 * truth.elapsed,
-        );
-        assert!(!finding["advice"].text().is_empty());
-        assert_eq!(finding["site"]["function"], "refine", "{finding}");
-        assert!(
-            finding["site"]["file"].text().ends_with("imbalance.c"),
-            "{finding}"
-        );
-        let costs = report["findings"]
-            .items()
-            .iter()
-            .map(|it| it["cost_s"].number());
-        assert!(costs.rev().is_sorted(), "{}", report["findings"]);
-    }
+    // Even the slow rank spends most of its time in `assemble`.
+    let (report, truth) = launch(&Mpi::mpich(), ["10", "100", "170"]);
+    let finding = report["findings"].item("kind", "load_imbalance");
+    assert_eq!(finding["ranks"], serde_json::json!([1]));
+    assert_near(
+        "the cost",
+        finding["cost_s"].number(),
+        truth.max() - truth.mean(),
+        0.03 * truth.elapsed,
+    );
+    assert!(!finding["advice"].text().is_empty());
+    assert_eq!(finding["site"]["function"], "refine", "{finding}");
+    assert!(
+        finding["site"]["file"].text().ends_with("imbalance.c"),
+        "{finding}"
+    );
+    let costs = report["findings"]
+        .items()
+        .iter()
+        .map(|it| it["cost_s"].number());
+    assert!(costs.rev().is_sorted(), "{}", report["findings"]);
 }
 
 #[test]

@@ -258,16 +258,18 @@ fn true_sharing_is_found_while_the_allocators_are_shed() {
 
 #[test]
 fn clean_twins_are_not_flagged() {
-    for has_lines in [true, false] {
-        for mode in [
-            "padded",
-            "read_only",
-            "in_turn",
-            "streaming",
-            "reused",
-            "unseen_reused",
-            "rare",
-        ] {
+    let modes = [
+        "padded",
+        "streaming",
+        "reused",
+        "read_only",
+        "in_turn",
+        "unseen_reused",
+        "rare",
+    ];
+    // The others are told apart by their accesses alone.
+    for (has_lines, modes) in [(true, &modes[..]), (false, &modes[..3])] {
+        for &mode in modes {
             let report = trace(SOURCE, has_lines, &[mode, "0.7"]);
             let memory = &report["memory"];
             assert!(

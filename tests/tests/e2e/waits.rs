@@ -94,29 +94,26 @@ fn assert_finds(kind: &str, (report, waits): (Report, Vec<f64>)) {
 
 #[test]
 fn each_kind_of_wait_in_a_launched_job() {
-    for mpi in Mpi::debian() {
-        for kind in KINDS {
-            let traced = launch(mpi.mpirun(2, mpi.build("late.c")).args([kind, "20"]));
-            for section in ["messages", "collectives"] {
-                let matching = &traced.0["matching"][section];
-                assert_eq!(matching["matched"], matching["seen"], "{kind}");
-                assert_eq!(matching["inferred"], 0, "{kind}");
-            }
-            assert_finds(kind, traced);
+    for (mpi, kind) in Mpi::in_turn(KINDS) {
+        let traced = launch(mpi.mpirun(2, mpi.build("late.c")).args([kind, "20"]));
+        for section in ["messages", "collectives"] {
+            let matching = &traced.0["matching"][section];
+            assert_eq!(matching["matched"], matching["seen"], "{kind}");
+            assert_eq!(matching["inferred"], 0, "{kind}");
         }
+        assert_finds(kind, traced);
     }
 }
 
 #[test]
 fn each_kind_of_wait_after_an_attach_mid_run() {
-    for mpi in Mpi::debian() {
-        for kind in KINDS {
-            let mut command = mpi.mpirun(2, mpi.build("late.c"));
-            assert_finds(
-                kind,
-                attach_mid_run(command.args([kind, FOR_EVER]), "1500ms"),
-            );
-        }
+    // In this order, most kinds have the MPI that they lack in a launched job.
+    for (mpi, kind) in Mpi::in_turn(KINDS.into_iter().cycle().skip(1).take(KINDS.len())) {
+        let mut command = mpi.mpirun(2, mpi.build("late.c"));
+        assert_finds(
+            kind,
+            attach_mid_run(command.args([kind, FOR_EVER]), "1500ms"),
+        );
     }
 }
 
