@@ -159,3 +159,27 @@ fn real_programs_match_after_an_attach_mid_run() {
         assert!(!report.warns_of("contradicted"));
     }
 }
+
+/// Probes see a brief communicator too late to read it. The recorder lists its members itself.
+#[test]
+fn brief_communicators_leave_the_messages_of_others_matched() {
+    for (mpi, has_recorder) in [
+        (Mpi::open_mpi(), false),
+        (Mpi::open_mpi().with_recorder(), true),
+    ] {
+        let report = start(&mpi, "subgrids.c", 2).trace(&["--exact"]);
+        let matching = &report["matching"];
+        assert_eq!(
+            [
+                &matching["messages"]["matched"],
+                &matching["messages"]["inferred"]
+            ],
+            [1200, 0],
+            "{matching}"
+        );
+        assert!(
+            !has_recorder || matching["collectives"]["share"].number() > 0.99,
+            "{matching}"
+        );
+    }
+}

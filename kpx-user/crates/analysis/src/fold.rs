@@ -29,7 +29,7 @@ use crate::site_totals::SiteTotals;
 use crate::small_map::SmallMap;
 use crate::thread_totals::ThreadTotals;
 use crate::waits::WaitAnalyzer;
-use crate::waits::processes::Route;
+use crate::waits::directory::Route;
 
 /// A real process makes five marks; a script may exec one program after another.
 const MOST_SEGMENTS: usize = 64;

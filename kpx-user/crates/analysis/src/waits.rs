@@ -13,7 +13,7 @@ pub mod call_cursor;
 pub(crate) mod communicator;
 pub(crate) mod coverage;
 mod decoder;
-mod directory;
+pub(crate) mod directory;
 mod finalize;
 pub(crate) mod kinds;
 mod lineage;

@@ -506,13 +506,14 @@ impl<'a, O: ReplayObserver> CallDecoder<'a, '_, O> {
     fn mark_uncertain(&mut self, mut affected: AffectedQueues, from_ns: u64, to_ns: u64) {
         let process = &mut self.process;
         if process.uncertain_spans.len() >= MOST_UNCERTAIN_SPANS
-            && affected != AffectedQueues::OtherCommunicators
+            && !affected.has_other_collectives()
         {
             affected = AffectedQueues::Everything;
         }
         match affected {
             AffectedQueues::Everything => process.uncertain_until_ns = [to_ns; 2],
             AffectedQueues::OtherCommunicators => process.uncertain_until_ns[1] = to_ns,
+            AffectedQueues::OtherCollectives => process.unknown_collective_ns = to_ns,
             AffectedQueues::Receives(..) | AffectedQueues::Pools | AffectedQueues::Channel(_) => {}
         }
         match process

@@ -10,6 +10,24 @@ pub type ProcessIndex = u32;
 const FOREIGN: u32 = 1 << 31;
 const RANK_BITS: u32 = 20;
 
+/// Where a process's messages go.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Route {
+    pub world_rank: Option<u32>,
+    /// They come from that rank instead, by the process's one-sided calls.
+    pub is_fetched: bool,
+}
+
+impl Route {
+    #[inline]
+    pub fn to(world_rank: Option<u32>) -> Self {
+        Self {
+            world_rank,
+            is_fetched: false,
+        }
+    }
+}
+
 /// Which process is which rank.
 #[derive(Clone, Default)]
 pub struct RankDirectory {

@@ -5,29 +5,11 @@ use rustc_hash::FxHashMap;
 
 use super::call_cursor::{CallCursor, CallRow};
 use super::communicator::{CommunicatorId, LocalCommunicator};
-use super::directory::{ProcessIndex, RankDirectory};
+use super::directory::{ProcessIndex, RankDirectory, Route};
 use super::kinds::CallKind;
 use super::uncertainty::UncertainSpan;
 use super::unseen_sends::UnseenSends;
 use crate::id_map::IdMap;
-
-/// Where a process's messages go.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Route {
-    pub world_rank: Option<u32>,
-    /// They come from that rank instead, by the process's one-sided calls.
-    pub is_fetched: bool,
-}
-
-impl Route {
-    #[inline]
-    pub fn to(world_rank: Option<u32>) -> Self {
-        Self {
-            world_rank,
-            is_fetched: false,
-        }
-    }
-}
 
 /// The messages of one process on one route.
 #[derive(Clone, Copy, Default)]
@@ -81,6 +63,8 @@ pub struct MpiProcess {
     pub uncertain_spans: Vec<UncertainSpan>,
     /// When that last happened: on `MPI_COMM_WORLD`, and on the others.
     pub uncertain_until_ns: [u64; 2],
+    /// The end of its last collective call on a communicator that is not known.
+    pub unknown_collective_ns: u64,
     pub traffic: FxHashMap<Route, SentMessages>,
     /// `None` if the recording's windows are no fair sample.
     pub unseen_sends: Option<Box<UnseenSends>>,

@@ -8,11 +8,20 @@ pub enum AffectedQueues {
     Everything,
     /// Any but those of `MPI_COMM_WORLD`.
     OtherCommunicators,
+    /// Of those, only the collective calls.
+    OtherCollectives,
     /// Those in which it receives with this tag.
     Receives(CommunicatorId, i32),
     Pools,
     /// All that it sends and receives on one channel of a communicator.
     Channel(CommunicatorId),
+}
+
+impl AffectedQueues {
+    /// Apart from `Everything`.
+    pub fn has_other_collectives(self) -> bool {
+        matches!(self, Self::OtherCommunicators | Self::OtherCollectives)
+    }
 }
 
 /// A time in which a process's counts may have gone out of step.

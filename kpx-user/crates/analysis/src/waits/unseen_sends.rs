@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, VecDeque};
 
 use kpx_records::{Interval, IntervalPart};
 
+use super::directory::Route;
 use super::kinds::CallKinds;
-use super::processes::Route;
 use crate::estimate::{Estimate, TrafficEstimate};
 use crate::extrapolation::{Extrapolation, Row};
 

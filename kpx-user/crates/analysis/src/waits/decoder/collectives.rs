@@ -105,7 +105,7 @@ impl<O: ReplayObserver> CallDecoder<'_, '_, O> {
         let Some((local, resolved, communicator)) = (self.communicator(row.communicator, row))
             .and_then(|(local, resolved)| Some((local, resolved, resolved.identity?)))
         else {
-            self.mark_uncertain(AffectedQueues::OtherCommunicators, row.start_ns, row.end_ns);
+            self.mark_uncertain(AffectedQueues::OtherCollectives, row.start_ns, row.end_ns);
             return Posting::UNKNOWN;
         };
         let is_inter = resolved.remote_size > 0;
@@ -117,7 +117,11 @@ impl<O: ReplayObserver> CallDecoder<'_, '_, O> {
         (operation.tag, operation.bytes) = (row.call as i32, row.receive.bytes);
         operation.follows_no_gap = match prepared {
             Some(prepared) => self.began_in(coverage, Some(prepared.row.start_ns)),
-            None => self.follows_no_gap(local, resolved.is_world, coverage),
+            None => {
+                self.follows_no_gap(local, resolved.is_world, coverage)
+                    && (resolved.is_world
+                        || local.born_ns > Some(self.process.unknown_collective_ns))
+            }
         };
         let slot = MemberSlot {
             communicator: prepared.map_or(communicator, |it| {

@@ -7,12 +7,12 @@ use super::{CallDecoder, NEVER_BLOCKING_BYTES};
 use crate::waits::call_cursor::{CallRow, Envelope};
 use crate::waits::communicator::{Channel, ResolvedCommunicator};
 use crate::waits::directory::ProcessIndex;
+use crate::waits::directory::Route;
 use crate::waits::kinds::SendMode;
 use crate::waits::matching::{
     ANY_SOURCE, CallEntry, MatchResult, NO_OPERATION, Operation, QueueAddress, Side,
 };
 use crate::waits::observer::{PostedOperation, ReplayObserver};
-use crate::waits::processes::Route;
 use crate::waits::replay::Completions;
 use crate::waits::uncertainty::AffectedQueues;
 

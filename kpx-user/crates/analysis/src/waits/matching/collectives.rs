@@ -16,7 +16,6 @@ use super::operations::{
 use crate::waits::communicator::CommunicatorId;
 use crate::waits::directory::ProcessIndex;
 use crate::waits::results::WaitKind;
-use crate::waits::uncertainty::AffectedQueues;
 
 /// How many calls of a member are kept in the hope that all are aligned, and how many in flight.
 const MOST_UNALIGNED: usize = 256;
@@ -179,7 +178,7 @@ impl Collectives {
         let uncertain_until_ns = |process: ProcessIndex| {
             let uncertain_spans = context.processes[process as usize].uncertain_spans.iter();
             let uncertain_spans =
-                uncertain_spans.filter(|span| span.affected == AffectedQueues::OtherCommunicators);
+                uncertain_spans.filter(|span| span.affected.has_other_collectives());
             uncertain_spans.map(|span| span.to_ns).max()
         };
         if (0..context.processes.len() as u32).all(|process| uncertain_until_ns(process).is_none())

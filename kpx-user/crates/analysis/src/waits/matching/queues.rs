@@ -12,7 +12,8 @@ use super::operations::{MatchResult, OperationId, Operations};
 use super::queue::{MatchQueue, QueueState};
 use crate::waits::communicator::CommunicatorId;
 use crate::waits::directory::ProcessIndex;
-use crate::waits::processes::{MpiProcess, Route};
+use crate::waits::directory::Route;
+use crate::waits::processes::MpiProcess;
 use crate::waits::uncertainty::{AffectedQueues, UncertainSpan};
 
 /// Idle queues are cleared away when there are this many, as in a program that never reuses a tag.
@@ -321,6 +322,7 @@ fn uncertain_times(
         let affects = move |span: &&UncertainSpan| match span.affected {
             AffectedQueues::Everything => true,
             AffectedQueues::OtherCommunicators => !queue.is_world,
+            AffectedQueues::OtherCollectives => false,
             AffectedQueues::Receives(communicator, tag) => {
                 let fits = tag == address.tag || [tag, address.tag].contains(&ANY);
                 receives && communicator == address.communicator && fits

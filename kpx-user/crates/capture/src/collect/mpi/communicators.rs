@@ -22,7 +22,7 @@ use crate::collect::event::monotonic_ns;
 /// whole, but for each peer as it is named.
 const MOST_READ_WHOLE: u32 = 64;
 /// Bounds the tracer's work for a program that makes communicators in a loop. One on which a call
-/// names a peer is read regardless, or that message would have none.
+/// names a peer is read regardless, or that message would have none. So is one that the recorder has listed.
 const READINGS_AT_ONCE: u32 = 128;
 const READINGS_PER_INTERVAL: u32 = 8;
 /// More than any MPI has at a time.
@@ -137,7 +137,8 @@ impl Communicators {
             }
             _ => (self.describe([handle, raw], shape, world), true, true),
         };
-        if is_unread && (peers.iter().any(|&it| it >= 0 || it == ANY) || self.may_read()) {
+        let names_peer = peers.iter().any(|&it| it >= 0 || it == ANY);
+        if is_unread && (names_peer || self.listed.contains_key(&handle) || self.may_read()) {
             self.read(handle, shape, world, code);
         }
         let has_unread = is_unread || lacks_peers;
