@@ -48,12 +48,21 @@ pub fn python(sh: &Shell) -> Result<()> {
 }
 
 pub fn javascript(sh: &Shell) -> Result<()> {
-    let tools = ["eslint@9.39.1", "@eslint/js@9.39.1", "typescript@5.9.3"];
+    let tools = [
+        "eslint@9.39.1",
+        "@eslint/js@9.39.1",
+        "prettier@3.6.2",
+        "typescript@5.9.3",
+    ];
     let (prefix, files) = (
         setup::npm_prefix(sh, &tools)?,
         workspace::files(sh, &["*.js"])?,
     );
-    let [eslint, tsc] = ["eslint", "tsc"].map(|it| prefix.join("node_modules/.bin").join(it));
+    let [eslint, prettier, tsc] =
+        ["eslint", "prettier", "tsc"].map(|it| prefix.join("node_modules/.bin").join(it));
+    cmd!(sh, "{prettier} --print-width 130 --check")
+        .args(&files)
+        .run()?;
     // Its import is resolved from where it lies.
     let settings = prefix.join("eslint.config.mjs");
     sh.copy_file("xtask/eslint.config.mjs", &settings)?;

@@ -6,10 +6,20 @@ use std::process::ExitCode;
 use anyhow::{Result, ensure};
 use kpx_analysis::build_report;
 use kpx_analysis::compare::{RunSummary, compare};
+use kpx_analysis::flames::flames;
+use kpx_capture::job::outputs::{Outputs, check_free};
+use kpx_render::compare::{document, page};
 
 use super::debug_files::DebugOptions;
-use super::output::{self, Format};
+use super::output;
 use super::recordings::Recordings;
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum Format {
+    Text,
+    Json,
+    Html,
+}
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -17,31 +27,60 @@ pub struct Options {
     #[arg(value_name = "REC", num_args = 2.., required = true)]
     recordings: Vec<PathBuf>,
     /// How to print the result
-    #[arg(long, value_enum, default_value_t)]
+    #[arg(long, value_enum, default_value = "text")]
     format: Format,
+    /// Write the result here, and not to stdout
+    #[arg(short, long, value_name = "FILE", required_if_eq("format", "html"))]
+    output: Option<PathBuf>,
+    /// Overwrite an existing file
+    #[arg(long)]
+    force: bool,
     #[command(flatten)]
     debug: DebugOptions,
 }
 
 pub fn run(options: &Options) -> Result<ExitCode> {
-    let mut debug_files = options.debug.open()?;
-    let summary = |path: &PathBuf| {
-        let analysis = Recordings::find(std::slice::from_ref(path))?.analyse()?;
-        let report = build_report(&debug_files.name(analysis)?);
-        let name = path.display().to_string();
+    let find = |path| Recordings::find(std::slice::from_ref(path));
+    let recordings: Vec<_> = options.recordings.iter().map(find).collect::<Result<_>>()?;
+    let (mut debug_files, mut outputs, mut file) =
+        (options.debug.open()?, Outputs::default(), None);
+    if let Some(path) = &options.output {
+        check_free(path, options.force)?;
+        recordings
+            .iter()
+            .try_for_each(|it| it.check_not_among(path))?;
+        file = Some(outputs.create(path, options.force)?);
+    }
+    let mut runs = Vec::new();
+    for (path, recordings) in options.recordings.iter().zip(&recordings) {
+        let analysis = debug_files.name(recordings.analyse()?)?;
+        let (report, name) = (build_report(&analysis), path.display().to_string());
         ensure!(
             report.efficiency.parallel.is_some(),
             "{name} holds no time of any rank; trace for longer"
         );
-        Ok(RunSummary::new(name, &report))
+        let on_cpu = (options.format == Format::Html).then(|| flames(&analysis).on_cpu);
+        runs.push((
+            report.ranks.len(),
+            RunSummary::new(name, &report),
+            on_cpu.unwrap_or_default(),
+        ));
+    }
+    // As the comparison orders them.
+    runs.sort_by_key(|it| it.0);
+    let (runs, on_cpu): (Vec<_>, Vec<_>) = runs.into_iter().map(|it| (it.1, it.2)).unzip();
+    let comparison = compare(runs);
+    let format = match options.format {
+        Format::Json => output::Format::Json,
+        Format::Text | Format::Html => output::Format::Text,
     };
-    let runs: Result<Vec<_>> = options.recordings.iter().map(summary).collect();
-    let (comparison, stdout) = (compare(runs?), std::io::stdout().lock());
-    output::print(
-        &comparison,
-        options.format,
-        kpx_render::compare::document,
-        stdout,
-    )?;
+    match file {
+        Some(file) if options.format == Format::Html => {
+            output::write(&page(&comparison, &on_cpu), file)?
+        }
+        Some(file) => output::print(&comparison, format, document, file)?,
+        None => output::print(&comparison, format, document, std::io::stdout().lock())?,
+    }
+    outputs.keep();
     Ok(ExitCode::SUCCESS)
 }

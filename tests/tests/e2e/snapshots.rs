@@ -5,7 +5,7 @@ use std::process::Command;
 
 use kpx_tests::{Stage, kpx_trace, run};
 
-fn recording(name: &str) -> PathBuf {
+pub fn recording(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR"))
         .join("data/runs")
         .join(name)

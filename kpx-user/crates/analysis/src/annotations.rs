@@ -15,6 +15,8 @@ pub struct Annotation {
     pub total_s: f64,
     /// The MPI calls that the line makes.
     pub mpi_s: f64,
+    /// Off the CPU, outside MPI and OpenMP.
+    pub blocked_s: f64,
     /// Its executions or, without a counter, those calls.
     pub count: Option<u64>,
     pub is_exact: bool,
@@ -23,7 +25,7 @@ pub struct Annotation {
 
 impl Annotation {
     pub fn weight_s(&self) -> f64 {
-        self.self_s + self.mpi_s
+        self.self_s + self.mpi_s + self.blocked_s
     }
 }
 
@@ -85,7 +87,30 @@ pub fn annotations(analysis: &AnalysisState, report: &Report) -> Vec<AnnotatedFi
             line.is_exact &= it.exact;
         }
     }
-    for site in report.findings.iter().filter_map(|it| it.site.as_ref()) {
+    let waiters = report
+        .locks
+        .iter()
+        .flat_map(|it| &it.waiters)
+        .filter_map(|it| it.stack.first());
+    let releasers = report
+        .locks
+        .iter()
+        .flat_map(|it| &it.releasers)
+        .filter_map(|it| it.site.as_ref());
+    let blocked = report
+        .blocked
+        .iter()
+        .filter_map(|it| Some((it.stack.first()?, it.time_s)));
+    for (site, time_s) in blocked.chain(waiters.chain(releasers).map(|it| (it, 0.0))) {
+        if let Some(line) = files.at(site.function.as_ref(), site.file.as_ref(), site.line) {
+            line.blocked_s += time_s;
+        }
+    }
+    for site in report
+        .findings
+        .iter()
+        .flat_map(|it| it.site.iter().chain(&it.waiting_site))
+    {
         if let Some(line) = files.at(site.function.as_ref(), site.file.as_ref(), site.line) {
             line.is_in_finding = true;
         }

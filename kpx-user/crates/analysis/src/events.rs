@@ -28,6 +28,7 @@ pub struct Track {
     pub tid: u32,
     pub name: String,
     pub is_main: bool,
+    pub sample_period_s: f64,
 }
 
 /// Threads are places among the tracks, here and in the event log's items.
@@ -38,6 +39,7 @@ pub enum Event<'a> {
         track: u32,
         time_ns: u64,
         frame: u32,
+        is_in_call: bool,
     },
 }
 
@@ -143,6 +145,7 @@ pub fn events(analysis: &AnalysisState, mut event_log: EventLog) -> (EventIndex<
                 tid: rank.kernel_tid(tid),
                 name: rank.thread_name(tid),
                 is_main: tid == process.pid,
+                sample_period_s: rank.host.sample_period_s(),
             });
         }
     }
@@ -350,6 +353,15 @@ impl EventReader {
                 track,
                 time_ns,
                 frame,
+                is_in_call: false,
+            });
+        }
+        for it in &timeline.call_samples {
+            put(Event::Sample {
+                track,
+                time_ns: it.time_ns.min(LATEST_NS),
+                frame: it.frame,
+                is_in_call: true,
             });
         }
         for absence in &timeline.absences {

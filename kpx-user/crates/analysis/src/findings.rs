@@ -75,6 +75,7 @@ pub fn find(inputs: &FindingInputs) -> Findings {
                     .unwrap_or(description.advice),
             },
             site: description.site,
+            waiting_site: description.waiting_site,
             object: description.object,
             stage: None,
         });

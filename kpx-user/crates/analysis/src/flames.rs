@@ -31,26 +31,33 @@ pub struct FlameNode {
 /// Summed over all threads and ranks. The first node is the root.
 pub struct FlameTree(pub Vec<FlameNode>);
 
+#[derive(Default)]
 pub struct Flames {
     pub on_cpu: FlameTree,
     pub off_cpu: FlameTree,
+    /// The node of `on_cpu` in which each sampled stack ends.
+    pub node_of_frame: BTreeMap<u32, usize>,
+}
+
+impl Default for FlameTree {
+    fn default() -> Self {
+        Self(vec![FlameNode::default()])
+    }
 }
 
 impl FlameTree {
-    fn of(stacks: impl Iterator<Item = (Vec<(String, FrameKind)>, f64)>) -> Self {
-        let mut nodes = vec![FlameNode::default()];
-        for (stack, time_s) in stacks.filter(|&(_, time_s)| time_s > 0.0) {
-            let mut at = 0;
-            for name in stack {
-                let new = nodes.len();
-                nodes[at].total_s += time_s;
-                at = *nodes[at].children.entry(name).or_insert(new);
-                nodes.extend((at == new).then(FlameNode::default));
-            }
+    /// Returns the stack's last node.
+    fn add(&mut self, stack: Vec<(String, FrameKind)>, time_s: f64) -> usize {
+        let (nodes, mut at) = (&mut self.0, 0);
+        for name in stack.into_iter().filter(|_| time_s > 0.0) {
+            let new = nodes.len();
             nodes[at].total_s += time_s;
-            nodes[at].self_s += time_s;
+            at = *nodes[at].children.entry(name).or_insert(new);
+            nodes.extend((at == new).then(FlameNode::default));
         }
-        Self(nodes)
+        nodes[at].total_s += time_s;
+        nodes[at].self_s += time_s;
+        at
     }
 }
 
@@ -77,14 +84,18 @@ pub fn flames(analysis: &AnalysisState) -> Flames {
         }
     }
     let names = |leaf| names(&analysis.catalog, leaf);
-    Flames {
-        on_cpu: FlameTree::of(on_cpu.into_iter().map(|(leaf, time)| (names(leaf), time))),
-        off_cpu: FlameTree::of(off_cpu.into_iter().map(|((leaf, why), time_s)| {
-            let mut stack = leaf.map(names).unwrap_or_default();
-            stack.push((why, FrameKind::Remark));
-            (stack, time_s)
-        })),
+    let mut flames = Flames::default();
+    for (leaf, time_s) in on_cpu {
+        flames
+            .node_of_frame
+            .insert(leaf, flames.on_cpu.add(names(leaf), time_s));
     }
+    for ((leaf, why), time_s) in off_cpu {
+        let mut stack = leaf.map(names).unwrap_or_default();
+        stack.push((why, FrameKind::Remark));
+        flames.off_cpu.add(stack, time_s);
+    }
+    flames
 }
 
 /// The outermost first.

@@ -162,11 +162,30 @@ pub struct FindingKind {
     pub(crate) title: &'static str,
     #[serde(skip)]
     pub(crate) sections: &'static [&'static str],
+    #[serde(skip)]
+    pub(crate) symptom: Symptom,
+}
+
+/// What an instance of a finding is on the timeline.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Symptom {
+    /// Of other ranks for the finding's.
+    Wait,
+    Call,
+    Preemption,
+    Blocking,
+    /// Samples in its function.
+    Code,
 }
 
 impl FindingKind {
     pub fn title(self) -> &'static str {
         self.title
+    }
+
+    pub fn symptom(self) -> Symptom {
+        self.symptom
     }
 
     /// The ids of the sections that bear a finding out.
@@ -185,6 +204,9 @@ pub struct Finding {
     pub message: String,
     pub advice: String,
     pub site: Option<Site>,
+    /// Where the time is lost, if `site` is where the cause is.
+    #[serde(skip)]
+    pub waiting_site: Option<Site>,
     pub object: Option<String>,
     /// The one that has most of its cost.
     pub stage: Option<StageName>,

@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use kpx_records::Absence;
+use kpx_records::{Absence, Outcome};
 
 use crate::events::{Event, EventIndex};
 use crate::waits::event_log::{Wait, keep};
@@ -11,6 +11,7 @@ use crate::waits::event_log::{Wait, keep};
 /// Of each kind, the events that are kept at least. Up to twice as many are.
 pub const MOST_EVENTS: usize = 120_000;
 pub(crate) const SLICES: usize = 1024;
+const MOST_THINNED: usize = 100_000;
 const MOST_ROWS: usize = 1024;
 
 pub struct TimelineCall {
@@ -18,14 +19,21 @@ pub struct TimelineCall {
     pub times_ns: [u64; 2],
     pub call: u32,
     pub location: u32,
-    /// Negative if unknown.
-    pub bytes_sent: i64,
+    /// To whom it sends, and from whom it receives, as ranks in the report.
+    pub peers: [Option<u32>; 2],
+    /// Sent and received; negative if unknown.
+    pub bytes: [i64; 2],
+    /// Without one, what it receives is as posted.
+    pub has_status: bool,
 }
 
+#[derive(Clone, Copy)]
 pub struct TimelineSample {
     pub track: u32,
     pub time_ns: u64,
     pub frame: u32,
+    /// Among its track's.
+    number: u32,
 }
 
 pub struct Timeline {
@@ -37,7 +45,15 @@ pub struct Timeline {
     pub calls: Vec<TimelineCall>,
     pub waits: Vec<Wait>,
     pub absences: Vec<(u32, Absence)>,
-    pub samples: Vec<TimelineSample>,
+    /// All samples of a span.
+    samples: (Vec<TimelineSample>, Range<u64>),
+    /// Every `stride`th of each track, over the whole window.
+    thinned: Vec<TimelineSample>,
+    stride: u32,
+    /// By track.
+    samples_seen: Vec<u32>,
+    /// By their places in the report.
+    ranks: Vec<u32>,
 }
 
 impl Timeline {
@@ -50,19 +66,34 @@ impl Timeline {
             let has_row = !is_crowded || it.is_main && it.place % stride == 0;
             vec![0.0; if has_row { SLICES } else { 0 }]
         });
+        let span_ns = span.start.max(window.start)..span.end.min(window.end);
+        let mut ranks = Vec::from_iter(event_index.tracks.iter().map(|it| (it.place, it.rank)));
+        ranks.dedup();
         Self {
             window_ns: window.clone(),
-            span_ns: span.start.max(window.start)..span.end.min(window.end),
+            span_ns: span_ns.clone(),
             busy_ns: busy_ns.collect(),
             calls: Vec::new(),
             waits: Vec::new(),
             absences: Vec::new(),
-            samples: Vec::new(),
+            samples: (Vec::new(), span_ns),
+            thinned: Vec::new(),
+            stride: 1,
+            samples_seen: vec![0; event_index.tracks.len()],
+            ranks: ranks.into_iter().map(|it| it.1).collect(),
         }
     }
 
     pub fn slice_ns(&self) -> f64 {
         (self.window_ns.end - self.window_ns.start).max(1) as f64 / SLICES as f64
+    }
+
+    /// Each with the number of samples that it stands for.
+    pub fn samples(&self) -> impl Iterator<Item = (&TimelineSample, u32)> {
+        let (all, span) = &self.samples;
+        let inside = all.iter().filter(|it| span.contains(&it.time_ns));
+        let outside = self.thinned.iter().filter(|it| !span.contains(&it.time_ns));
+        (inside.map(|it| (it, 1))).chain(outside.map(|it| (it, self.stride)))
     }
 
     pub(crate) fn has_row(&self, track: u32) -> bool {
@@ -74,12 +105,19 @@ impl Timeline {
         match event {
             Event::Call(call) if self.has_row(call.track) => {
                 self.add_busy(call.track, times_ns);
+                let sides = [call.row.send, call.row.receive];
+                let rank = |peer: i32| {
+                    let place = call.group?.places.get(usize::try_from(peer).ok()?)?;
+                    self.ranks.get(*place as usize).copied()
+                };
                 let kept = TimelineCall {
                     track: call.track,
                     times_ns,
                     call: call.row.call,
                     location: call.row.location,
-                    bytes_sent: call.row.send.bytes,
+                    peers: sides.map(|it| rank(it.peer)),
+                    bytes: sides.map(|it| it.bytes),
+                    has_status: call.row.outcome == Outcome::DoneWithStatus,
                 };
                 let span = &mut self.span_ns;
                 keep(&mut self.calls, kept, |it| it.times_ns, span, MOST_EVENTS);
@@ -97,16 +135,31 @@ impl Timeline {
                 track,
                 time_ns,
                 frame,
-            } if self.has_row(track) => {
-                let sample = TimelineSample {
-                    track,
-                    time_ns,
-                    frame,
-                };
-                let (samples, span) = (&mut self.samples, &mut self.span_ns);
-                keep(samples, sample, |it| [it.time_ns; 2], span, MOST_EVENTS);
+                ..
+            } if self.has_row(track) && self.window_ns.contains(&time_ns) => {
+                self.add_sample(track, time_ns, frame)
             }
             _ => {}
+        }
+    }
+
+    fn add_sample(&mut self, track: u32, time_ns: u64, frame: u32) {
+        let number = self.samples_seen[track as usize];
+        self.samples_seen[track as usize] = number.wrapping_add(1);
+        let sample = TimelineSample {
+            track,
+            time_ns,
+            frame,
+            number,
+        };
+        let (all, span) = &mut self.samples;
+        keep(all, sample, |it| [it.time_ns; 2], span, MOST_EVENTS);
+        self.thinned
+            .extend(number.is_multiple_of(self.stride).then_some(sample));
+        if self.thinned.len() > MOST_THINNED {
+            self.stride = self.stride.saturating_mul(2);
+            self.thinned
+                .retain(|it| it.number.is_multiple_of(self.stride));
         }
     }
 

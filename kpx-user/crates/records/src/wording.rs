@@ -192,6 +192,8 @@ pub fn call_at(call: &str, at: &Site) -> String {
 
 pub fn absence(absence: &Absence) -> String {
     match absence.reason() {
+        Reason::Preempted if absence.is_sum => "waiting for a CPU, on and off".to_owned(),
+        _ if absence.is_sum => "off the CPU, on and off".to_owned(),
         Reason::Preempted if absence.by.is_empty() => "waiting for a CPU".to_owned(),
         Reason::Preempted => format!("preempted by \"{}\"", plain(&absence.by)),
         Reason::Tracer => "preempted by kpx".to_owned(),

@@ -1,18 +1,38 @@
 //! A comparison of runs.
 
+mod graphics;
+
 use kpx_analysis::compare::{ComparedRun, ComparedTime, Comparison, Growth, Scaling, WorkBasis};
 use kpx_analysis::figure::compare::{actual_and_ideal_time, time_in_run};
+use kpx_analysis::flames::FlameTree;
 use kpx_analysis::report::Times;
 use kpx_records::wording::{self, brief, count, percent, seconds};
 
+use crate::document::bar::Tint;
+use crate::document::marks::sign;
 use crate::document::rich_text::{Heading, RichText, rich};
-use crate::document::table::{BRIEF_ROWS, TableBuilder};
-use crate::document::{Block, Document};
+use crate::document::table::{BRIEF_ROWS, TableBuilder, TableCell};
+use crate::document::{Block, Document, Layout, Section, Tone};
+use crate::html::{self, anchors::Anchors};
+use kpx_analysis::figure::Certainty;
 
 /// A row that is never this share of the first run's time is left out.
 const LEAST_SHOWN: f64 = 0.002;
 
 pub fn document(comparison: &Comparison) -> Document {
+    build(comparison, &[])
+}
+
+/// `on_cpu` has each run's stacks, in the comparison's order.
+pub fn page(comparison: &Comparison, on_cpu: &[FlameTree]) -> String {
+    let title = format!(
+        "{} · kpx comparison",
+        wording::plain(&comparison.runs[0].program)
+    );
+    html::draw(&build(comparison, on_cpu), &title, &Anchors::default())
+}
+
+fn build(comparison: &Comparison, on_cpu: &[FlameTree]) -> Document {
     let title = |(label, run): (&String, &ComparedRun)| Block::Title {
         name: rich![label, ": ", &run.recording],
         facts: vec![
@@ -21,14 +41,22 @@ pub fn document(comparison: &Comparison) -> Document {
             rich![seconds(run.elapsed_s)],
         ],
     };
-    let mut blocks = Vec::from_iter(labels(comparison).iter().zip(&comparison.runs).map(title));
-    blocks.extend([
+    let labels = labels(comparison);
+    let mut summary = Vec::from_iter(labels.iter().zip(&comparison.runs).map(title));
+    let figures = vec![
+        graphics::times(comparison, &labels),
+        efficiencies(comparison),
+    ];
+    summary.extend([
         Block::Gap,
         verdict(comparison),
         Block::Gap,
-        efficiencies(comparison),
+        Block::Group(Layout::Card("runs"), figures),
     ]);
-    blocks.extend(scaling_notes(comparison).into_iter().flatten());
+    let scaling = scaling_notes(comparison)
+        .into_iter()
+        .flatten()
+        .chain(graphics::scaling(comparison));
     let category = |row: &ComparedTime| {
         let part = Times::PARTS.iter().find(|it| it.key == row.name);
         rich![part.map(|it| it.name)]
@@ -36,15 +64,38 @@ pub fn document(comparison: &Comparison) -> Document {
     let function = |row: &ComparedTime| RichText::function(&row.name);
     let call_site = |row: &ComparedTime| rich![&row.name, " in ", row.site.as_ref()];
     let warnings = comparison.warnings.iter();
-    blocks.extend([
+    let changes = vec![
         changes(comparison, "category", &comparison.categories, category),
         changes(comparison, "function", &comparison.functions, function),
         changes(comparison, "call site", &comparison.call_sites, call_site),
+    ];
+    let notes = vec![
         Block::Gap,
         Block::line("Times are a rank's mean, and ~ marks an estimate."),
-        Block::List(warnings.map(|it| rich!["Warning: ", it, "."]).collect()),
-    ]);
-    blocks.into()
+        Block::List(
+            warnings
+                .map(|it| rich!["Warning: ", RichText::prose(it), "."])
+                .collect(),
+        ),
+    ];
+    let flames = graphics::flames(comparison, &labels, on_cpu);
+    Document {
+        sections: vec![
+            Section::new("summary", "Summary", summary),
+            Section::new("scaling", "Scaling", scaling.collect()),
+            Section::new("flames", "Flame graphs", Vec::from_iter(flames)),
+            Section::new("changes", "Changes", changes),
+            Section::new("about", "About", notes),
+        ],
+    }
+}
+
+fn mark(is_exact: bool) -> &'static str {
+    if is_exact {
+        ""
+    } else {
+        sign(Certainty::Estimated { error: None })
+    }
 }
 
 fn ranks(number: u64) -> String {
@@ -83,7 +134,16 @@ fn verdict(comparison: &Comparison) -> Block {
         _ => "for the whole run",
     };
     let rest = format!(": from {from} to {to} {basis}.");
-    Block::paragraph(rich![rich![how].strong(), rest])
+    let tint = match speedup {
+        ..0.995 => Tint::Poor,
+        ..1.005 => Tint::Fair,
+        _ => Tint::Good,
+    };
+    Block::labelled(
+        Tone::Verdict(Some(tint)),
+        "",
+        rich![rich![how].strong(), rest],
+    )
 }
 
 fn efficiencies(comparison: &Comparison) -> Block {
@@ -115,9 +175,15 @@ fn efficiencies(comparison: &Comparison) -> Block {
         row("time", &of(|it| it.time_s), seconds),
         row("speed-up", &of(|it| it.speedup), |it| format!("{it:.2}×")),
     ];
-    let shares = rows.iter().map(|(name, values)| row(name, values, percent));
-    let mut table =
-        TableBuilder::new(timed.into_iter().chain(shares).flatten()).left("", |it| it.0);
+    let is_exact = comparison.categories.iter().all(|it| it.exact);
+    let share: fn(f64) -> String = match is_exact {
+        true => percent,
+        false => |it| format!("{}{}", mark(false), percent(it)),
+    };
+    let shares = rows.iter().map(|(name, values)| row(name, values, share));
+    let mut table = TableBuilder::new(timed.into_iter().chain(shares).flatten())
+        .in_fixed_order()
+        .left("", |it| it.0);
     for (run, label) in labels(comparison).iter().enumerate() {
         table = table.right(label, move |it| it.1.get(run).cloned());
     }
@@ -195,10 +261,11 @@ fn changes(
     }
     let change = |row: &&ComparedTime| {
         let sign = if row.change_s < 0.0 { "-" } else { "+" };
-        match only_shares_compare {
-            true => rich![sign, percent(row.change_s.abs() / window_s)],
-            false => rich![sign, seconds(row.change_s.abs())],
-        }
+        let text = match only_shares_compare {
+            true => percent(row.change_s.abs() / window_s),
+            false => seconds(row.change_s.abs()),
+        };
+        TableCell::from(rich![mark(row.exact), sign, text]).sorted_by(row.change_s)
     };
     table.right("change", change).into()
 }

@@ -9,7 +9,9 @@ pub mod names;
 pub mod rich_text;
 pub mod table;
 
+use kpx_analysis::report::Symptom;
 use maud::Markup;
+use serde::Serialize;
 
 use self::bar::{BarPart, Tint};
 use self::rich_text::{Heading, LinkTarget, RichText};
@@ -171,4 +173,15 @@ pub struct FindingItem {
     pub message: RichText,
     pub advice: RichText,
     pub evidence: Vec<LinkTarget>,
+    pub clue: Clue,
+}
+
+/// By this the page's `examples.js` finds an instance of a finding.
+#[derive(Serialize)]
+pub struct Clue {
+    pub symptom: Symptom,
+    pub ranks: Vec<u32>,
+    /// As the flame graph and the timeline name them.
+    pub function: Option<String>,
+    pub caller: Option<String>,
 }

@@ -1,9 +1,12 @@
 //! Draws a document as one page that needs no network. This is a roomy view: it shows the detail.
 //!
-//! Only the timeline, sorting and zooming need its script.
+//! Only the timeline, the flame graphs and sorting need its script.
 
 pub mod anchors;
 mod blocks;
+pub mod flame;
+pub mod plot;
+mod script;
 pub mod widgets;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -14,11 +17,12 @@ use self::anchors::Anchors;
 use self::blocks::HtmlDrawer;
 use crate::document::{Document, Section};
 
-const STYLE: &str = include_str!("html/page.css");
-const SCRIPTS: [&str; 2] = [
-    include_str!("html/page.js"),
-    include_str!("html/timeline.js"),
-];
+const STYLE: &str = concat!(
+    include_str!("html/style/theme.css"),
+    include_str!("html/style/layout.css"),
+    include_str!("html/style/charts.css"),
+    include_str!("html/style/views.css")
+);
 
 /// The first section is the page's head.
 pub fn draw(document: &Document, title: &str, anchors: &Anchors) -> String {
@@ -28,11 +32,10 @@ pub fn draw(document: &Document, title: &str, anchors: &Anchors) -> String {
         sections: &sections,
         anchors,
     };
-    let hashes =
-        SCRIPTS.map(|it| format!("'sha256-{}'", BASE64_STANDARD.encode(Sha256::digest(it))));
+    let script = script::joined();
+    let hash = BASE64_STANDARD.encode(Sha256::digest(&script));
     let policy = format!(
-        "default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src {}",
-        hashes.join(" ")
+        "default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src 'sha256-{hash}'"
     );
     let page = html! {
         (DOCTYPE)
@@ -48,8 +51,10 @@ pub fn draw(document: &Document, title: &str, anchors: &Anchors) -> String {
             body { @if let Some((first, rest)) = sections.split_first() {
                 nav {
                     a.brand href={ "#" (first.id) } { "kpx" }
-                    @for it in rest { a href={ "#" (it.id) } { (it.label) } }
-                    button #theme.scripted type="button" title="Switch between light and dark" { "◐" }
+                    div.links { @for it in rest { a href={ "#" (it.id) } { (it.label) } } }
+                    select #menu aria-label="Section" { @for it in &sections { option value=(it.id) { (it.label) } } }
+                    button #theme.scripted type="button" aria-label="Switch between light and dark" { "◐" }
+                    p #selection hidden { "Selected: " output {} " " button type="button" { "Clear" } }
                 }
                 main {
                     header id=(first.id) { (drawer.blocks(&first.blocks)) (widgets::key_to_marks()) }
@@ -57,7 +62,8 @@ pub fn draw(document: &Document, title: &str, anchors: &Anchors) -> String {
                         section id=(it.id) { h2 { (it.label) } (drawer.blocks(&it.blocks)) }
                     }
                 }
-                @for script in SCRIPTS { script type="module" { (PreEscaped(script)) } }
+                div #tip role="status" hidden {}
+                script type="module" { (PreEscaped(&script)) }
             } }
         }
     };

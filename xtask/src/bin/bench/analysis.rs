@@ -20,7 +20,7 @@ fn measure(ranks: u32, calls: usize, rounds: usize) -> Cost {
     let stage = Stage::default();
     let path = stage.path("generated.kpx");
     let label = format!("{ranks} ranks, {} million calls", calls / MILLION);
-    let calls = generated::write(&path, ranks, calls) as f64;
+    let calls = generated::write(&[&path], ranks, calls) as f64;
     let (mut rates, mut peaks, mut shares) = (Vec::new(), Vec::new(), Vec::new());
     for _ in 0..rounds {
         let start = Instant::now();

@@ -7,7 +7,7 @@ use kpx_tests::{Stage, kpx_trace};
 use procfs::process::Process;
 use prost::Message;
 
-use crate::generated::{Kind, Recording, messages};
+use crate::generated::{Clock, Header, Host, Kind, Recording, messages};
 use crate::table::{MIB, Target, Unit, row};
 
 const HOSTS: u32 = 1000;
@@ -21,22 +21,6 @@ const FUNCTIONS: u32 = 20;
 const CALLS: [&str; 4] = ["MPI_Irecv", "MPI_Isend", "MPI_Waitall", "MPI_Allreduce"];
 
 messages! {
-    Header {
-        "1" format: u32 = (uint32),
-        "3" host: Option<Host> = (message, optional),
-        "4" start_ns: u64 = (uint64),
-        "6" call_names: Vec<String> = (string, repeated),
-        "8" sample_period_ns: u64 = (uint64),
-        "12" run: u64 = (uint64),
-    }
-    Host {
-        "1" name: String = (string),
-    }
-    Clock {
-        "1" asked_ns: u64 = (uint64),
-        "2" answered_ns: u64 = (uint64),
-        "3" reference_ns: u64 = (uint64),
-    }
     Rank {
         "1" id: u32 = (uint32),
         "2" pid: u32 = (uint32),

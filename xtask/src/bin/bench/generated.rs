@@ -24,8 +24,8 @@ const COMPLETED: i32 = 3;
 macro_rules! messages {
     ($($name:ident { $($tag:literal $field:ident: $type:ty = ($($kind:tt)*),)* })*) => {
         $(#[derive(Clone, Message)]
-        struct $name {
-            $(#[prost($($kind)*, tag = $tag)] $field: $type,)*
+        pub struct $name {
+            $(#[prost($($kind)*, tag = $tag)] pub $field: $type,)*
         })*
     };
 }
@@ -35,9 +35,19 @@ pub(crate) use messages;
 messages! {
     Header {
         "1" format: u32 = (uint32),
+        "3" host: Option<Host> = (message, optional),
         "4" start_ns: u64 = (uint64),
         "6" call_names: Vec<String> = (string, repeated),
         "8" sample_period_ns: u64 = (uint64),
+        "12" run: u64 = (uint64),
+    }
+    Host {
+        "1" name: String = (string),
+    }
+    Clock {
+        "1" asked_ns: u64 = (uint64),
+        "2" answered_ns: u64 = (uint64),
+        "3" reference_ns: u64 = (uint64),
     }
     Process {
         "1" id: u32 = (uint32),
@@ -277,16 +287,33 @@ fn step(ranks: &mut [Rank], reduces: bool, random: &mut impl FnMut() -> u64) -> 
     size * (5 + usize::from(reduces))
 }
 
-/// Writes about so many calls, and returns how many.
-pub fn write(path: &Path, size: u32, calls: usize) -> usize {
-    let mut recording = Recording::create(path).expect("create the recording");
-    let header = Header {
-        format: 1,
-        start_ns: START_NS,
-        call_names: NAMES.map(str::to_owned).to_vec(),
-        sample_period_ns: SAMPLE_PERIOD_NS,
+/// Writes about so many calls, to a file a host, and returns how many.
+pub fn write(paths: &[impl AsRef<Path>], size: u32, calls: usize) -> usize {
+    let create = |(host, path)| {
+        let mut recording = Recording::create(AsRef::as_ref(path)).expect("create the recording");
+        let header = Header {
+            format: 1,
+            host: Some(Host {
+                name: format!("n{host:02}"),
+            }),
+            start_ns: START_NS,
+            call_names: NAMES.map(str::to_owned).to_vec(),
+            sample_period_ns: SAMPLE_PERIOD_NS,
+            run: 1,
+        };
+        recording.put(Kind::Header, &header);
+        recording.put(
+            Kind::Clock,
+            &Clock {
+                asked_ns: START_NS,
+                answered_ns: START_NS,
+                reference_ns: START_NS,
+            },
+        );
+        recording
     };
-    recording.put(Kind::Header, &header);
+    let mut recordings = Vec::from_iter(paths.iter().enumerate().map(create));
+    let host_of = |process: u32| (process - 1) as usize * paths.len() / size as usize;
     for id in 1..=size {
         let process = Process {
             id,
@@ -302,8 +329,8 @@ pub fn write(path: &Path, size: u32, calls: usize) -> usize {
             remote_size: Some(0),
             world: true,
         };
-        recording.put(Kind::Process, &process);
-        recording.put(Kind::Communicator, &world);
+        recordings[host_of(id)].put(Kind::Process, &process);
+        recordings[host_of(id)].put(Kind::Communicator, &world);
     }
     let rank = Rank {
         clock_ns: START_NS,
@@ -326,12 +353,20 @@ pub fn write(path: &Path, size: u32, calls: usize) -> usize {
         let (time_ns, finished) = (ranks[0].clock_ns + 1, written >= calls);
         if finished || time_ns - from_ns >= SECOND_NS - STEP_NS * STEPS_PER_REDUCTION / 2 {
             for (process, rank) in (1..).zip(&mut ranks) {
-                rank.cut(process, [from_ns, time_ns], &mut recording);
+                rank.cut(
+                    process,
+                    [from_ns, time_ns],
+                    &mut recordings[host_of(process)],
+                );
             }
-            recording.put(Kind::Progress, &Progress { time_ns, finished });
+            recordings
+                .iter_mut()
+                .for_each(|it| it.put(Kind::Progress, &Progress { time_ns, finished }));
             from_ns = time_ns;
         }
     }
-    recording.0.finish().expect("finish the recording");
+    for mut recording in recordings {
+        recording.0.finish().expect("finish the recording");
+    }
     written
 }

@@ -143,7 +143,7 @@ enum Benchmark {
     Outsider,
     /// The report on generated summaries of 1,000 hosts
     Cluster,
-    /// The HTML report of 1,000 ranks and 10 million calls
+    /// The HTML report of 1,000 ranks on 8 hosts and 10 million calls
     Page,
     /// Slowdown with `--memory`
     Memory,

@@ -9,13 +9,14 @@ use crate::table::{Target, Unit, row};
 
 pub fn large(rounds: usize) {
     let stage = Stage::default();
-    let (recording, page) = (stage.path("generated.kpx"), stage.path("page.html"));
-    generated::write(&recording, 1000, 10_000_000);
+    let recordings = Vec::from_iter((0..8).map(|host| stage.path(&format!("n{host:02}.kpx"))));
+    let page = stage.path("page.html");
+    generated::write(&recordings, 1000, 10_000_000);
     let (mut making, mut opening) = (Vec::new(), Vec::new());
     for _ in 0..rounds {
         let (start, mut command) = (Instant::now(), kpx_trace());
         command.args(["report", "--force", "--format", "html", "-o"]);
-        stage.run(command.arg(&page).arg(&recording)).success();
+        stage.run(command.arg(&page).args(&recordings)).success();
         making.push(start.elapsed().as_secs_f64());
         opening.push(browse("drawn", &page)["seconds"].number());
     }

@@ -37,7 +37,7 @@ pub fn against_simgrid() {
 fn speed_of(ranks: u32, millions: usize, rounds: usize) -> f64 {
     let stage = Stage::default();
     let path = stage.path("generated.kpx");
-    let calls = generated::write(&path, ranks, millions * 1_000_000) as f64;
+    let calls = generated::write(&[&path], ranks, millions * 1_000_000) as f64;
     let time_s = |platforms: usize| {
         let mut options = vec!["--no-curves", "--ranks-per-host", "10", "--platform"];
         options.extend(vec!["infiniband-200g"; platforms]);

@@ -186,7 +186,7 @@ impl ScalingFit {
         fit
     }
 
-    fn time_s(&self, ranks: f64) -> f64 {
+    pub fn time_s(&self, ranks: f64) -> f64 {
         self.serial_s + self.parallel_s / ranks + self.overhead_s * self.overhead_growth.at(ranks)
     }
 

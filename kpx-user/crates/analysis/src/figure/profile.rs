@@ -42,6 +42,7 @@ pub struct SourceLineFigures {
     pub own: Figure,
     pub total: Figure,
     pub mpi: Figure,
+    pub blocked: Figure,
     pub count: Figure,
 }
 
@@ -52,6 +53,8 @@ impl SourceLineFigures {
             own: ESTIMATED.seconds(line.self_s),
             total: ESTIMATED.seconds(line.total_s),
             mpi: probed.seconds(line.mpi_s),
+            // Waits are timed, but their stacks are sampled.
+            blocked: ESTIMATED.seconds(line.blocked_s),
             count: probed.counted().count(line.count),
         }
     }
@@ -65,6 +68,6 @@ pub fn time_in_file(file: &AnnotatedFile) -> Figure {
     ESTIMATED.seconds(file.weight_s())
 }
 
-pub fn time_in_frame(tree: &FlameTree, node: usize) -> Figure {
-    ESTIMATED.seconds(tree.0[node].total_s)
+pub fn time_in_stacks(tree: &FlameTree, scale: f64) -> Figure {
+    ESTIMATED.seconds(tree.0[0].total_s * scale)
 }

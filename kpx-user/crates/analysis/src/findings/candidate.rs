@@ -116,6 +116,7 @@ pub struct Description {
     /// In its place, if the hosts have CPUs for more ranks.
     pub advice_for_more_ranks: Option<String>,
     pub site: Option<Site>,
+    pub waiting_site: Option<Site>,
     pub object: Option<String>,
     /// For the report's warnings.
     pub warning: Option<String>,

@@ -18,6 +18,15 @@ const FEWER_THREADS_FOR_LIBRARY: &str =
 const MORE_RANKS_FOR_LIBRARY: &str =
     "Call the library with larger problems, or run more ranks with a smaller OMP_NUM_THREADS.";
 
+/// A finding's times rest on samples, on windows or on a model, and are marked as estimates like its cost.
+pub fn about(time_s: f64) -> String {
+    format!("~{}", wording::seconds(time_s))
+}
+
+pub fn about_share(share: f64) -> String {
+    format!("~{}", wording::percent(share))
+}
+
 /// `Rank 0 spends`, or `Ranks 0-3 spend`.
 pub fn ranks_spend(ranks: &[u32]) -> String {
     let verb = if ranks.len() == 1 { "spends" } else { "spend" };

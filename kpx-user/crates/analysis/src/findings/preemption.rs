@@ -4,7 +4,7 @@
 
 use super::claims::{ContestedTime, Cost, MPI};
 use super::inputs::{FindingInputs, RankInputs};
-use crate::report::FindingKind;
+use crate::report::{FindingKind, Symptom};
 use crate::stats::{max, total};
 use crate::time::Times;
 use crate::waits::results::{Activity, PathPart};
@@ -13,6 +13,7 @@ pub const CONTENTION: FindingKind = FindingKind {
     key: "cpu_contention",
     title: "Contention for CPUs",
     sections: &["system", "ranks"],
+    symptom: Symptom::Preemption,
 };
 /// The share of the window below which waiting for a CPU is noise.
 pub const LEAST_RUNQUEUE_SHARE: f64 = 0.08;

@@ -101,6 +101,7 @@ impl TimelineBuilder {
             reason: reason.into(),
             by: by.as_ref().map(event::text).unwrap_or_default(),
             in_call: *in_call,
+            is_sum: false,
         };
         self.add_absence(absence);
     }

@@ -1,5 +1,7 @@
 //! Words, figures and links within a line, and headings.
 
+use std::ops::RangeInclusive;
+
 use kpx_analysis::figure::Figure;
 use kpx_analysis::report::Basis;
 use kpx_records::site::Site;
@@ -33,6 +35,8 @@ pub enum Inline {
         shown: String,
         whole: Option<String>,
     },
+    /// What the user is to type.
+    Command(String),
     Link(LinkTarget, RichText),
 }
 
@@ -40,13 +44,25 @@ pub enum Inline {
 #[derive(Clone)]
 pub enum LinkTarget {
     Section(&'static str),
-    SourceLine { file: String, line: u32 },
+    /// The hottest of these lines.
+    SourceLines {
+        file: String,
+        lines: RangeInclusive<u32>,
+    },
+    /// Its hottest line.
+    Function {
+        name: String,
+        file: Option<String>,
+    },
 }
 
 impl LinkTarget {
     pub fn source_line(file: Option<&str>, line: Option<u32>) -> Option<Self> {
         let (file, line) = (file?.to_owned(), line?);
-        Some(Self::SourceLine { file, line })
+        Some(Self::SourceLines {
+            file,
+            lines: line..=line,
+        })
     }
 }
 
@@ -54,6 +70,21 @@ impl RichText {
     pub fn code(shown: &str, whole: Option<&str>) -> Self {
         let (shown, whole) = (plain(shown), whole.map(plain));
         Self(vec![Inline::Code { shown, whole }])
+    }
+
+    /// Words of kpx's own, in which backticks enclose commands.
+    pub fn prose(words: &str) -> Self {
+        if words.matches('`').count() % 2 == 1 {
+            return words.into();
+        }
+        let kinds = [Inline::Words, Inline::Command].into_iter().cycle();
+        Self(
+            words
+                .split('`')
+                .zip(kinds)
+                .map(|(part, kind)| kind(plain(part)))
+                .collect(),
+        )
     }
 
     pub fn function(name: &str) -> Self {
@@ -109,6 +140,7 @@ impl RichText {
     pub fn spelled(&self, strong: [&str; 2]) -> String {
         let spell = |inline: &Inline| match inline {
             Inline::Words(shown) | Inline::Code { shown, .. } => shown.clone(),
+            Inline::Command(it) => format!("`{it}`"),
             Inline::Figure(it) => marked(*it) + &margin(*it).unwrap_or_default(),
             Inline::Strong(it) => [strong[0], &it.spelled(strong), strong[1]].concat(),
             Inline::Link(_, it) => it.spelled(strong),

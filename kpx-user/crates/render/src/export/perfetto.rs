@@ -186,6 +186,10 @@ impl<W: Write> EventWriter for PerfettoWriter<'_, W> {
                 let event = self.named(uuid(track, TrackKind::OffCpu), &wording::absence(absence));
                 self.slice(event, times_ns)
             }
+            // The call says more.
+            Event::Sample {
+                is_in_call: true, ..
+            } => Ok(()),
             Event::Sample { track, frame, .. } => {
                 let name = self.sampled.get(&frame).copied().unwrap_or_else(|| {
                     let site = self.event_index.catalog.own_site(frame);

@@ -12,6 +12,9 @@ use crate::document::{Block, FindingItem, LabelledPart, Layout, Length, Section,
 /// A part with a smaller share is not named below its bar.
 const LEAST_NAMED: f64 = 0.001;
 
+/// With more rows, a table is laid out only when it comes into view.
+const LONG_TABLE: usize = 100;
+
 pub fn is_shown(block: &Block) -> bool {
     match block {
         Block::Gap | Block::Only(Length::Short, _) => false,
@@ -64,15 +67,20 @@ impl HtmlDrawer<'_> {
                 let section = self.sections.iter().find(|it| it.id == *id)?;
                 Some((section.id.to_owned(), section.label))
             }
-            LinkTarget::SourceLine { file, line } => {
-                Some((self.anchors.find(file, *line)?, "Source line"))
+            LinkTarget::SourceLines { file, lines } => {
+                Some((self.anchors.of_lines(file, lines)?, "Source line"))
             }
+            LinkTarget::Function { name, file } => Some((
+                self.anchors.of_function(name, file.as_deref())?,
+                "Source line",
+            )),
         }
     }
 
     fn text(&self, text: &RichText) -> Markup {
         html! { @for inline in text.inlines() { @match inline {
             Inline::Words(words) => (words),
+            Inline::Command(words) => code { (words) },
             Inline::Figure(it) => (figure(*it)),
             Inline::Strong(text) => strong { (self.text(text)) },
             Inline::Code { shown, whole } => code title=[whole] { (shown) },
@@ -90,12 +98,12 @@ impl HtmlDrawer<'_> {
     fn table(&self, table: &FigureTable) -> Markup {
         let is_number = |at: usize| table.rows.iter().any(|it| it.cells[at].sort_key.is_some());
         let rows = html! {
-            div.scroll { table.sortable[table.is_sortable] {
+            div.scroll.long[table.rows.len() > LONG_TABLE] tabindex="0" { table.sortable[table.is_sortable] {
                 thead { tr { @for (at, column) in table.columns.iter().enumerate() {
-                    th.number[is_number(at)] { @if table.is_sortable { button type="button" { (column.header) } } @else { (column.header) } }
+                    th.number[is_number(at)].right[column.is_right_aligned].detail[column.is_detail] { @if table.is_sortable { button type="button" { (column.header) } } @else { (column.header) } }
                 } } }
-                tbody { @for row in &table.rows { tr { @for cell in &row.cells {
-                    td data-value=[cell.sort_key.map(|it| it as f32)] { @match &cell.content {
+                tbody { @for row in &table.rows { tr { @for (cell, column) in row.cells.iter().zip(&table.columns) {
+                    td.right[column.is_right_aligned].detail[column.is_detail] data-value=[cell.sort_key.map(|it| it as f32)] { @match &cell.content {
                         CellContent::Text(text) => (self.text(text)),
                         CellContent::Bar(parts) => (bar(parts)),
                         CellContent::Graphic(html) => (html),
@@ -118,6 +126,7 @@ impl HtmlDrawer<'_> {
             p { (self.text(&finding.message)) }
             p.advice { (self.text(&finding.advice)) }
             p.evidence {
+                a.show-me href="#findings" data-clue=[serde_json::to_string(&finding.clue).ok()] hidden { "Show me" }
                 "Evidence: "
                 @for (anchor, name) in finding.evidence.iter().filter_map(|it| self.resolve(it)) {
                     a href={ "#" (anchor) } { (name) }

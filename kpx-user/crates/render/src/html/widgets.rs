@@ -1,9 +1,14 @@
 //! Figures, bars and legends as markup, for blocks and graphics alike.
 
+use std::io::Write;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use flate2::{Compression, write::GzEncoder};
 use kpx_analysis::figure::{Certainty, Figure};
 use kpx_analysis::report::{Basis, Method};
 use kpx_records::wording::{brief, percent, plain};
 use maud::{Markup, html};
+use serde::Serialize;
 
 use crate::document::bar::{BarPart, Tint};
 use crate::document::marks::{margin, marked, sign};
@@ -32,9 +37,20 @@ pub fn figure(figure: Figure) -> Markup {
 pub fn key_to_marks() -> Markup {
     let example = |certainty, text| set_apart(certainty, &format!("{}{text}", sign(certainty)));
     html! { p.hint {
-        "Figures like " (example(Certainty::Estimated { error: None }, "12%")) " and hatched bars are estimates, and "
-        (example(Certainty::AtLeast, "40")) " is a lower bound. The others were measured exactly."
+        "Figures like " (example(Certainty::Estimated { error: None }, "12%")) " and hatched bars are estimates. After one, ± gives the range that holds the true value in 95% of cases. "
+        (example(Certainty::AtLeast, "40")) " is a lower bound, " (example(Certainty::AtMost, "40")) " an upper one, and ? is not known. The others were measured exactly."
     } }
+}
+
+/// Data for the script's `readPayload`.
+pub fn payload(data: &impl Serialize) -> Markup {
+    let mut packed = GzEncoder::new(Vec::new(), Compression::fast());
+    let json = serde_json::to_vec(data).expect("the data has only strings as keys");
+    let bytes = packed
+        .write_all(&json)
+        .and_then(|()| packed.finish())
+        .expect("a vector takes all");
+    html! { script type="text/plain" { (BASE64_STANDARD.encode(bytes)) } }
 }
 
 /// Says what some figures rest on.

@@ -6,7 +6,7 @@ use kpx_analysis::figure::ReportPart;
 use kpx_analysis::report::{Method, Overhead, Report, Source};
 use kpx_records::wording::{count, percent, plain, seconds};
 
-use crate::document::rich_text::Heading;
+use crate::document::rich_text::{Heading, RichText};
 use crate::document::{Block, Section, Tone};
 use crate::inputs::SectionInputs;
 
@@ -25,7 +25,7 @@ pub fn section(SectionInputs { report, .. }: SectionInputs) -> Option<Section> {
     let made_by = concat!("Made by kpx ", env!("CARGO_PKG_VERSION"), ".");
     let blocks = vec![
         Heading::new(TITLE).into(),
-        Block::List(notes(report).into_iter().map(Into::into).collect()),
+        Block::List(notes(report).iter().map(|it| RichText::prose(it)).collect()),
         Block::Line(Tone::Hint, made_by.into()).into_detail(),
     ];
     Some(Section::new(ID, "About", blocks))

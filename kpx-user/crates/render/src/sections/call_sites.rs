@@ -45,7 +45,7 @@ pub fn section(SectionInputs { report, .. }: SectionInputs) -> Option<Section> {
         .detail();
     let mut blocks = vec![with_totals(table, report, true, |it| &it.totals).into()];
     blocks.extend(histograms(&report.call_sites).map(|it| {
-        let heading = Heading::new("Calls by size").basis(basis);
+        let heading = Heading::new("How many calls move how much data").basis(basis);
         Block::Detail(vec![heading.into(), Block::graphic(it)])
     }));
     Some(Section::new("calls", "Call sites", blocks))
@@ -57,14 +57,18 @@ fn histograms(sites: &[CallSite]) -> Option<Markup> {
     calls.retain(|it| it.counts.keys().any(|&bits| bits > 0));
     calls.truncate(MOST_HISTOGRAMS);
     let widest = *calls.iter().flat_map(|it| it.counts.keys()).max()?;
-    let from = |bits: u32| bytes(bits.checked_sub(1).map_or(0, |it| 1 << it));
+    let from = |bits: u32| bytes(bits.checked_sub(1).map_or(0, |it| 1 << it.min(63)));
+    let range = |bits: u32| match bits {
+        0 => "no data".to_owned(),
+        _ => format!("{} to {}", from(bits), from(bits + 1)),
+    };
     Some(html! { div.histograms { @for it in &calls {
         @let (&usual, &most) = it.counts.iter().max_by(|a, b| a.1.value.total_cmp(&b.1.value))?;
         figure {
-            figcaption { (plain(it.call)) small { (figure(most)) " from " (from(usual)) } }
+            figcaption { (plain(it.call)) small { "most often " (range(usual)) ": " (figure(most)) " calls" } }
             div.upright { @for bits in 0..=widest { @match it.counts.get(&bits) {
-                Some(&calls) => div title={ (marked(calls)) " from " (from(bits)) } { (gauge(Tint::Mpi, calls.share_of(most.value))) },
-                None => div title={ "0 from " (from(bits)) } { span.bar {} },
+                Some(&calls) => div title={ (marked(calls)) " calls with " (range(bits)) } { (gauge(Tint::Mpi, calls.share_of(most.value))) },
+                None => div title={ "none seen with " (range(bits)) } { span.bar {} },
             } } }
             p.axis { @for bits in [0, widest / 2, widest] { span { (from(bits)) } } }
         }

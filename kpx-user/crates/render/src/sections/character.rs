@@ -5,7 +5,7 @@ use kpx_analysis::figure::character::{ClassFigures, PhaseFigures, bound_shares};
 use kpx_analysis::figure::waits::share_without_cpu;
 use kpx_analysis::figure::{Figure, ReportPart};
 use kpx_analysis::report::{Method, Report};
-use kpx_records::wording::{bytes, capitalised, seconds};
+use kpx_records::wording::{bytes, seconds};
 use maud::{Markup, html};
 
 use crate::document::bar::{BarPart, Tint};
@@ -29,6 +29,8 @@ const SHORTEST_BURST_S: f64 = 1e-6;
 
 struct Distribution<'a> {
     title: &'static str,
+    /// Of its histograms by count and by total.
+    captions: [&'static str; 2],
     /// What its classes' totals are of.
     total: &'static str,
     tint: Tint,
@@ -158,6 +160,10 @@ fn distributions(report: &Report, character: &Characterization, is_seen: bool) -
     let both = [
         Distribution {
             title: "compute bursts",
+            captions: [
+                "How long the work between two MPI calls lasts",
+                "Which of those lengths have most of the time",
+            ],
             total: "time",
             tint: Tint::Compute,
             classes: if is_seen { resolved } else { &[] },
@@ -166,6 +172,10 @@ fn distributions(report: &Report, character: &Characterization, is_seen: bool) -
         },
         Distribution {
             title: "message sizes",
+            captions: [
+                "How large the messages are",
+                "Which of those sizes have most of the bytes",
+            ],
             total: "bytes",
             tint: Tint::Mpi,
             classes: &character.message_sizes,
@@ -225,10 +235,10 @@ impl Distribution<'_> {
             ("count", |it| it.share_of_count),
             (self.total, |it| it.share_of_total),
         ];
-        html! { @for (name, weight) in weights {
+        html! { @for ((name, weight), caption) in weights.into_iter().zip(self.captions) {
             @let most = self.classes.iter().map(|it| weight(figures(it)).value).fold(0.0, f64::max);
             figure {
-                figcaption { (capitalised(self.title)) small { "by " (name) } }
+                figcaption { (caption) }
                 div.upright { @for place in 0..=step(last) {
                     @if let Some(it) = self.classes.iter().find(|it| step(it) == place) {
                         @let share = weight(figures(it));

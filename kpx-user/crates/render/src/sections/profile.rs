@@ -7,11 +7,11 @@ use kpx_analysis::figure::profile::{CountFigures, CpuTimeFigures};
 use kpx_analysis::profile::{CallNode, CalleeKind, Loop, ProfileTime};
 use kpx_analysis::report::Report;
 use kpx_records::site::split_address_name;
-use kpx_records::wording::{neighbour, short_object};
+use kpx_records::wording::{self, neighbour, short_object};
 
 use crate::document::bar::{BarPart, Tint};
 use crate::document::names::DistinctNames;
-use crate::document::rich_text::{Heading, RichText, rich};
+use crate::document::rich_text::{Heading, LinkTarget, RichText, rich};
 use crate::document::table::{BRIEF_ROWS, TableBuilder, figure_or_dash};
 use crate::document::{Block, Section};
 use crate::inputs::SectionInputs;
@@ -29,6 +29,8 @@ const PLACE_LETTERS: usize = 23;
 struct Row<'a> {
     function: &'a str,
     place: RichText,
+    /// Of its name.
+    link: Option<LinkTarget>,
     time: &'a ProfileTime,
     /// A loop that has only an address tells no more than its function's row.
     is_telling: bool,
@@ -37,8 +39,13 @@ struct Row<'a> {
 pub fn functions(report: &Report) -> Block {
     let functions = report.profile.functions.iter().map(|it| Row {
         function: &it.name,
+        link: Some(LinkTarget::Function {
+            name: it.name.clone(),
+            file: it.file.clone(),
+        }),
         place: match (&it.file, &it.near) {
-            (Some(file), _) => RichText::place(Some(file), it.line),
+            // Its name leads to its hottest line, which is of more use than its first.
+            (Some(file), _) => wording::place(Some(file), it.line).into(),
             (None, Some(near)) => neighbour(near, PLACE_LETTERS).into(),
             (None, None) if split_address_name(&it.name).is_some() => RichText::default(),
             (None, None) => it.object.as_deref().map(short_object).into(),
@@ -54,12 +61,14 @@ pub fn section(SectionInputs { report, .. }: SectionInputs) -> Option<Section> {
     let loops = profile.loops.iter().map(|it| Row {
         function: &it.function,
         place: span(it),
+        link: None,
         time: &it.time,
         is_telling: it.offset.is_none(),
     });
     let lines = profile.lines.iter().map(|it| Row {
         function: &it.function,
         place: RichText::place(Some(&it.file), Some(it.line)),
+        link: None,
         time: &it.time,
         is_telling: true,
     });
@@ -106,7 +115,7 @@ fn times<'a>(
         .brief_if(|it| it.is_telling && (it.time.own_s > least_s || is_one_of_the_callers(it)))
         .brief_first(BRIEF_ROWS)
         .left("function", |it| {
-            RichText::function_among(it.function, &names)
+            RichText::function_among(it.function, &names).linked(it.link.clone())
         })
         .most_letters(NAME_LETTERS)
         .left("where", |it| it.place.clone())
@@ -140,12 +149,24 @@ fn callers_of<'a>(function: &str, tree: &'a [CallNode]) -> HashSet<&'a str> {
 }
 
 pub fn span(found: &Loop) -> RichText {
-    let start = RichText::place(found.file.as_deref(), found.from_line);
-    match (found.offset, found.to_line) {
-        (Some(offset), _) => format!("at {offset:#x}").into(),
-        (None, Some(last)) if found.from_line != Some(last) => rich![start, format!("-{last}")],
-        _ => start,
-    }
+    let start = wording::place(found.file.as_deref(), found.from_line);
+    let lines = found
+        .from_line
+        .map(|first| first..=found.to_line.unwrap_or(first).max(first));
+    let text = match (found.offset, &lines) {
+        (Some(offset), _) => rich![format!("at {offset:#x}")],
+        (None, Some(lines)) if lines.start() != lines.end() => {
+            rich![start, format!("-{}", lines.end())]
+        }
+        _ => rich![start],
+    };
+    text.linked(
+        found
+            .file
+            .clone()
+            .zip(lines)
+            .map(|(file, lines)| LinkTarget::SourceLines { file, lines }),
+    )
 }
 
 pub fn counts(report: &Report) -> Block {

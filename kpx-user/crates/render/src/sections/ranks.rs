@@ -13,11 +13,11 @@ use crate::document::marks::marked;
 use crate::document::rich_text::Heading;
 use crate::document::table::{CellContent, TableBuilder, TableCell, id_cell, rank_cell};
 use crate::document::{Block, Section};
-use crate::html::widgets::{bar, legend};
+use crate::html::widgets::{bar, figure, legend};
 use crate::inputs::SectionInputs;
 
 /// In the order of `Times::PARTS`.
-const TINTS: [Tint; Times::PARTS.len()] = [
+pub const TINTS: [Tint; Times::PARTS.len()] = [
     Tint::Compute,
     Tint::Mpi,
     Tint::OpenMp,
@@ -32,6 +32,9 @@ const HOSTS_AT_EACH_END: usize = 3;
 /// More ranks than the first get a chart, which has at most the second's columns.
 const FEW_RANKS: usize = 12;
 const MOST_COLUMNS: usize = 256;
+/// Up to the first, each column has its rank under it and its useful time above. More have about the second's labels.
+const MOST_LABELLED: usize = 32;
+const LABELS: usize = 16;
 const LEAST_SHOWN: f64 = 0.001;
 
 pub fn time_bar(shares: TimeShares, times: &Times) -> [BarPart; Times::PARTS.len()] {
@@ -58,7 +61,12 @@ pub fn with_times<'a, T: 'a>(
         let bar = TableCell::from(CellContent::Bar(time_bar(shares, times(it)).into()));
         bar.sorted_by(times(it).useful())
     };
-    (parts.iter()).fold(table.left("useful time", bar).detail(), |table, &at| {
+    let table = table
+        .left("time", bar)
+        .detail()
+        .right("useful", move |it| shares.useful(times(it)))
+        .detail();
+    (parts.iter()).fold(table, |table, &at| {
         (table.right(Times::PARTS[at].name, move |it| shares.part(times(it), at)))
             .tinted(TINTS[at])
             .detail_if(TINTS[at] == Tint::Tracing)
@@ -140,14 +148,23 @@ fn by_thread(report: &Report) -> Option<Block> {
 
 fn chart(report: &Report) -> Markup {
     let (ranks, shares) = (&report.ranks, TimeShares::of(report));
+    let groups = ranks.chunks(ranks.len().div_ceil(MOST_COLUMNS));
+    let is_few = groups.len() <= MOST_LABELLED;
+    let stride = if is_few {
+        1
+    } else {
+        groups.len().div_ceil(LABELS).next_power_of_two()
+    };
     html! {
-        div.upright { @for group in ranks.chunks(ranks.len().div_ceil(MOST_COLUMNS)) {
+        p.hint { "Each rank's time" @if is_few { ", with the useful share above it and its number below" } "." }
+        div.upright.labelled { @for (place, group) in groups.enumerate() {
             @let mean = Rank::mean_times(group);
             @let numbers = Vec::from_iter(group.iter().map(|it| it.rank));
             div title={ (ranks_text(&numbers)) ": " (marked(shares.useful(&mean))) " useful" } {
+                @if is_few { small.over { (figure(shares.useful(&mean))) } }
                 (bar(&time_bar(shares, &mean)))
+                @if place % stride == 0 { small.under { (numbers[0]) } }
             }
         } }
-        p.axis { @for rank in [&ranks[0], &ranks[ranks.len() / 2], &ranks[ranks.len() - 1]] { span { "rank " (rank.rank) } } }
     }
 }

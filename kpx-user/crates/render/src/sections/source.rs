@@ -50,19 +50,20 @@ fn listing(index: usize, file: &AnnotatedFile, source: Option<&SourceText>, most
     let context = Vec::from_iter(numbers.iter().flat_map(around));
     numbers.extend(context.into_iter().filter(|&it| text_of(it).is_some()));
     let time = |time: Figure| html! { @if time.value > 0.0 { (figure(time)) } };
-    html! { div.scroll { table {
-        thead { tr { @for name in ["", "self", "total", "MPI", "count", "line"] { th.number { (name) } } th {} } }
+    html! { div.scroll tabindex="0" { table {
+        thead { tr { @for name in ["", "self", "total", "MPI", "blocked", "count", "line"] { th.number { (name) } } th {} } }
         tbody { @for &number in &numbers {
             @let note = file.lines.get(&number);
             @let follows_gap = source.is_some() && !numbers.contains(&number.wrapping_sub(1));
             tr id=(line_id(index, number)) .gap[follows_gap] .named[note.is_some_and(|it| it.is_in_finding)] {
                 @if let Some(it) = note.map(SourceLineFigures::of) {
-                    td { (bar(&[BarPart::new(Tint::Compute, "self", it.own.share_of(most_s)), BarPart::new(Tint::Mpi, "MPI", it.mpi.share_of(most_s))])) }
+                    td { (bar(&[BarPart::new(Tint::Compute, "self", it.own.share_of(most_s)), BarPart::new(Tint::Mpi, "MPI", it.mpi.share_of(most_s)), BarPart::new(Tint::Sleep, "blocked", it.blocked.share_of(most_s))])) }
                     td { (time(it.own)) }
                     td { (time(it.total)) }
                     td { (time(it.mpi)) }
+                    td { (time(it.blocked)) }
                     td { @if it.count.known().is_some() { (figure(it.count)) } }
-                } @else { td colspan="5" {} }
+                } @else { td colspan="6" {} }
                 td.none { (number) }
                 td.text { @match text_of(number) {
                     Some(line) => (plain(&String::from_iter(line.replace('\t', "    ").chars().take(LONGEST_LINE)))),

@@ -8,14 +8,14 @@ use kpx_analysis::figure::profile::CpuTimeFigures;
 use kpx_analysis::figure::time::{TimeShares, finding_cost, queued_share_of_mpi};
 use kpx_analysis::figure::{Figure, ReportPart};
 use kpx_analysis::report::{Finding, Rank, RankEnd, Report};
-use kpx_records::wording::{capitalised, count, percent, ranks_text, seconds};
+use kpx_records::wording::{self, capitalised, count, percent, ranks_text, seconds};
 use maud::html;
 
 use super::{about, profile, ranks, stages};
 use crate::document::bar::{BarPart, Tint};
 use crate::document::rich_text::{Heading, LinkTarget, RichText, rich};
-use crate::document::{Block, FindingItem, LabelledPart, Layout, Length, Section, Tone};
-use crate::html::widgets;
+use crate::document::{Block, Clue, FindingItem, LabelledPart, Layout, Length, Section, Tone};
+use crate::html::{flame, widgets};
 use crate::inputs::SectionInputs;
 use crate::text::Screen;
 
@@ -218,14 +218,22 @@ fn cost(report: &Report, finding: &Finding) -> RichText {
 /// The short text has as many findings in full as fit `room` lines, and names the others.
 fn findings_card(report: &Report, room: usize) -> Block {
     let item = |finding: &Finding| {
-        let site = finding.site.as_ref();
+        let site = finding.waiting_site.as_ref().or(finding.site.as_ref());
         let line = site.and_then(|it| LinkTarget::source_line(it.file.as_deref(), it.line));
         let sections = finding.kind.sections().iter().copied();
         FindingItem {
             title: finding.kind.title(),
             cost: cost(report, finding),
             message: rich![&finding.message],
-            advice: rich![&finding.advice],
+            advice: RichText::prose(&finding.advice),
+            clue: Clue {
+                symptom: finding.kind.symptom(),
+                ranks: finding.ranks.clone(),
+                function: site
+                    .and_then(|it| it.function.as_deref())
+                    .map(flame::whole_name),
+                caller: site.map(wording::site),
+            },
             evidence: (line.into_iter().chain(sections.map(LinkTarget::Section))).collect(),
         }
     };

@@ -2,18 +2,18 @@
 
 use std::collections::BTreeMap;
 
-use kpx_analysis::figure::ReportPart;
 use kpx_analysis::figure::waits::TrafficFigures;
+use kpx_analysis::figure::{Figure, ReportPart};
 use kpx_analysis::report::Report;
 use kpx_analysis::waits::results::Traffic;
-use kpx_records::wording::{bytes, ranks_text};
+use kpx_records::wording::ranks_text;
 use maud::{Markup, html};
 
 use crate::document::Section;
 use crate::document::marks::marked;
 use crate::document::rich_text::Heading;
 use crate::document::table::{TableBuilder, rank_cell};
-use crate::html::widgets::figure;
+use crate::html::widgets::{figure, length};
 use crate::inputs::SectionInputs;
 
 const BRIEF_PAIRS: usize = 5;
@@ -22,8 +22,12 @@ const BRIEF_RANGE: u64 = 100;
 const MOST_PAIRS: usize = 200;
 /// More ranks share cells.
 const MOST_SIDE: u32 = 128;
-/// The faintest cell has this many times fewer bytes than the strongest, or less.
-const RANGE: f64 = 1e4;
+/// From this ratio of the largest cell to the smallest, each step of the colours multiplies.
+const WIDE_RANGE: f64 = 20.0;
+/// The sides of the matrix and of the margin for its labels, as drawn.
+const SIDE: f64 = 400.0;
+const MARGIN: f64 = 36.0;
+const MOST_LABELS: u32 = 20;
 
 pub fn section(SectionInputs { report, .. }: SectionInputs) -> Option<Section> {
     let mut pairs = Vec::from_iter(report.waits.traffic.iter().flatten());
@@ -69,12 +73,32 @@ fn matrix(report: &Report, pairs: &[&Traffic]) -> Option<Markup> {
     let last = (pairs.iter().map(|it| it.from.max(it.to.unwrap_or(0)))).max()?;
     let step = last / MOST_SIDE + 1;
     let (cells, side) = (cells(report, pairs, step), last / step + 1);
-    let strongest = (cells.iter().map(|it| it.1.bytes)).max_by(|a, b| a.value.total_cmp(&b.value));
-    let most = strongest.map_or(0.0, |it| it.value).max(1.0);
-    let strength = |amount: f64| {
-        let below = (most / amount.max(1.0)).log(RANGE).min(1.0);
-        format!("{:.2}", 1.0 - 0.88 * below)
+    let sizes = || {
+        cells
+            .iter()
+            .map(|it| it.1.bytes)
+            .filter(|it| it.value > 0.0)
     };
+    let order = |a: &Figure, b: &Figure| a.value.total_cmp(&b.value);
+    let ends = sizes().min_by(order).zip(sizes().max_by(order));
+    let (least, most) = ends.map_or((1.0, 1.0), |it| (it.0.value, it.1.value));
+    let is_wide = most / least >= WIDE_RANGE;
+    let level = |amount: f64| match (is_wide, most > least) {
+        (true, _) => (amount / least).log(most / least),
+        (false, true) => (amount - least) / (most - least),
+        (false, false) => 0.5,
+    };
+    let stride = side
+        .div_ceil(if last < 100 {
+            MOST_LABELS
+        } else {
+            MOST_LABELS / 2
+        })
+        .next_power_of_two();
+    let cell = (SIDE / f64::from(side)).min(SIDE / 6.0);
+    let (whole, middle) = (MARGIN + cell * f64::from(side), |place: u32| {
+        format!("{:.1}", MARGIN + cell * (f64::from(place) + 0.5))
+    });
     let group = |cell: u32| {
         let first = cell * step;
         match first.saturating_add(step - 1).min(last) {
@@ -83,19 +107,27 @@ fn matrix(report: &Report, pairs: &[&Traffic]) -> Option<Markup> {
         }
     };
     Some(html! {
-        figure.plot style={ "max-width:" (side.saturating_mul(40).max(170) + 50) "px" } {
-            span {}
-            p.axis { span { "to rank 0" } span { (last) } }
-            div.scale { span { "from 0" } span { (last) } }
-            svg viewBox={ "0 0 " (side) " " (side) } role="img" aria-label="Bytes from rank to rank" {
-                @for ([from, to], it) in cells {
-                    rect x=(to) y=(from) width="1" height="1" opacity=(strength(it.bytes.value)) { title {
-                        (group(from)) " to " (group(to)) ": " (marked(it.bytes)) " in " (marked(it.messages)) " messages"
-                    } }
+        figure.pairs style={ "max-width:" (whole.max(260.0).round()) "px" } {
+            figcaption.hint { "Bytes from the rank at the left to the rank on top" }
+            svg viewBox={ "0 0 " (whole + 8.0) " " (whole) } width=(whole.round()) role="img" aria-label="Bytes from rank to rank" {
+                @for place in (0..side).step_by(stride as usize) {
+                    text x=(middle(place)) y=(MARGIN - 8.0) text-anchor="middle" { (place * step) }
+                    text x=(MARGIN - 6.0) y=(middle(place)) dy="4" text-anchor="end" { (place * step) }
+                }
+                g transform={ "translate(" (MARGIN) " " (MARGIN) ") scale(" (format!("{cell:.3}")) ")" } {
+                    rect.ground width=(side) height=(side) {}
+                    @for ([from, to], it) in &cells {
+                        rect x=(to) y=(from) width="1" height="1" style={ "--level:" (length(level(it.bytes.value))) } { title {
+                            (group(*from)) " to " (group(*to)) ": " (marked(it.bytes)) " in " (marked(it.messages)) " messages"
+                        } }
+                    }
                 }
             }
-            span {}
-            @if let Some(strongest) = strongest { p.ramp { (bytes((most / RANGE) as u64)) i {} (figure(strongest)) } }
+            @match ends {
+                Some((least, most)) if most.value > least.value => p.ramp { (figure(least)) i {} (figure(most)) @if is_wide { small { "logarithmic" } } },
+                Some((each, _)) => p.ramp { "Each is " (figure(each)) },
+                None => {},
+            }
         }
     })
 }

@@ -6,12 +6,13 @@ use crate::findings::candidate::{Candidate, Description};
 use crate::findings::inputs::FindingInputs;
 use crate::findings::phrases::inside;
 use crate::findings::slow_code::{SlowCode, samples_where};
-use crate::report::FindingKind;
+use crate::report::{FindingKind, Symptom};
 
 pub const KIND: FindingKind = FindingKind {
     key: "allocation",
     title: "Allocation",
     sections: &["profile", "flames"],
+    symptom: Symptom::Code,
 };
 /// Less is the normal price of containers.
 const LEAST_SHARE: f64 = 0.2;

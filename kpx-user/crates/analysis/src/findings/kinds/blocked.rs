@@ -2,7 +2,6 @@
 
 use kpx_records::Cause;
 use kpx_records::site::Site;
-use kpx_records::wording::seconds;
 
 use super::load_imbalance::{self, Imbalance};
 use super::{file_work, slow_host};
@@ -12,8 +11,8 @@ use crate::findings::candidate::{Candidate, Description, NOTICEABLE};
 use crate::findings::claims::{ContestedTime, Cost};
 use crate::findings::inputs::{FindingInputs, RankInputs};
 use crate::findings::load::{Load, calls, is_own};
-use crate::findings::phrases::{inside, others_wait, others_wait_at, ranks_spend};
-use crate::report::FindingKind;
+use crate::findings::phrases::{about, inside, others_wait, others_wait_at, ranks_spend};
+use crate::report::{FindingKind, Symptom};
 use crate::stats::{mean, ranked, total};
 use crate::thread_totals::ThreadTotals;
 use crate::waits::results::{Activity, RankActivity, WaitSite};
@@ -22,6 +21,7 @@ pub const KIND: FindingKind = FindingKind {
     key: "blocked",
     title: "Blocking",
     sections: &["blocked", "ranks", "flames"],
+    symptom: Symptom::Blocking,
 };
 /// Parts of the names of the C library's functions.
 const CHILD_WAITS: [&str; 4] = ["wait3", "wait4", "waitpid", "waitid"];
@@ -166,11 +166,11 @@ fn describe<'a>(
         |((reason, site), second_s)| match second_s >= 0.8 * rest_s {
             true => format!(
                 ", and {} {}{}",
-                seconds(second_s),
+                about(second_s),
                 reason.words().0,
                 inside(site.as_ref())
             ),
-            false => format!(", and {} in shorter waits", seconds(rest_s)),
+            false => format!(", and {} in shorter waits", about(rest_s)),
         },
     );
     let (what, advice) = reason.words();
@@ -203,7 +203,7 @@ fn describe<'a>(
         message: format!(
             "{} {} {what}{}{}{wait}.",
             ranks_spend(&ranks),
-            seconds(time_s),
+            about(time_s),
             inside(site.as_ref()),
             elsewhere.unwrap_or_default()
         ),

@@ -1,20 +1,22 @@
 //! Even the busiest rank spends much time in MPI, which no other finding explains.
 
 use kpx_records::site::Site;
-use kpx_records::wording::{self, percent, seconds};
+use kpx_records::wording;
 
 use super::tcp_within_host::socket_times_s;
 use crate::findings::candidate::{Candidate, Description};
 use crate::findings::claims::{Cost, MPI};
 use crate::findings::inputs::{FindingInputs, RankInputs};
+use crate::findings::phrases::{about, about_share};
 use crate::findings::preemption::queued_in_mpi_s;
-use crate::report::{CallSite, FindingKind};
+use crate::report::{CallSite, FindingKind, Symptom};
 use crate::stats::{ranked, ratio, total};
 
 pub const KIND: FindingKind = FindingKind {
     key: "communication",
     title: "Communication",
     sections: &["waits", "timeline", "calls"],
+    symptom: Symptom::Wait,
 };
 /// Less is the normal price of running in parallel.
 const LEAST_SHARE: f64 = 0.2;
@@ -52,7 +54,7 @@ pub fn detect<'a>(inputs: &'a FindingInputs) -> Vec<Candidate<'a>> {
             .map(|(site, losses)| (&site.call, site.totals.time_s - losses.polling_s));
         let calls = ranked(calls);
         let all_s = total(calls.iter().map(|it| it.1));
-        let share = |time_s| percent(ratio(time_s, all_s));
+        let share = |time_s| about_share(ratio(time_s, all_s));
         let place = match costliest_s >= LEAST_TELLING * all_s {
             true => format!(
                 "{} of it in {}",
@@ -70,10 +72,10 @@ pub fn detect<'a>(inputs: &'a FindingInputs) -> Vec<Candidate<'a>> {
         let time = match polling_s >= LEAST_POLLING * least_s {
             true => format!(
                 "{} in MPI besides {} of polling",
-                seconds(least_s - polling_s),
-                seconds(polling_s)
+                about(least_s - polling_s),
+                about(polling_s)
             ),
-            false => format!("{} in MPI", seconds(least_s)),
+            false => format!("{} in MPI", about(least_s)),
         };
         let is_there = |it: &&CallSite| (&it.call, &it.site) == (&costliest.call, &costliest.site);
         Description {
@@ -107,7 +109,7 @@ fn in_unseen_calls(rank: u32, time_s: f64) -> Description {
         ranks: vec![rank],
         message: format!(
             "Even rank {rank}, the busiest, spends {} in MPI, mostly in calls whose start was not seen.",
-            seconds(time_s)
+            about(time_s)
         ),
         advice: "If the job hangs, kpx-trace stuck says who waits for whom.".into(),
         ..Description::default()

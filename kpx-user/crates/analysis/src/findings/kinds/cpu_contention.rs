@@ -1,7 +1,7 @@
 //! Other processes, or the job's own threads, take the CPUs that the job wants.
 
 use kpx_records::preemption::Holder;
-use kpx_records::wording::{capitalised, plain, ranks_text, seconds};
+use kpx_records::wording::{capitalised, plain, ranks_text};
 
 use super::crowding::{self, Crowd};
 use super::migration;
@@ -9,6 +9,7 @@ use crate::findings::advice;
 use crate::findings::candidate::{Candidate, Description, WHEN_NEEDED};
 use crate::findings::claims::Cost;
 use crate::findings::inputs::{AffectedRanks, FindingInputs, RankInputs, distinct};
+use crate::findings::phrases::about;
 use crate::findings::preemption::{
     self, CONTENTION, LEAST_RUNQUEUE_SHARE, preempted_on_path, queued_in_mpi_s, runqueue_s,
 };
@@ -103,7 +104,7 @@ fn describe(inputs: &FindingInputs, affected: AffectedRanks, crowd: Option<Crowd
         most: lost_s,
     } = affected;
     let up_to = if ranks.len() == 1 { "" } else { "up to " };
-    let amount = |time_s: f64| format!("{up_to}{}", seconds(time_s.min(inputs.window_s)));
+    let amount = |time_s: f64| format!("{up_to}{}", about(time_s.min(inputs.window_s)));
     let (what, advice) = match worst.row.scheduler.preempted_by.first() {
         Some(preemptor) if preemptor.own => {
             let (why, advice) = match crowd {
@@ -168,7 +169,7 @@ fn on_critical_path<'a>(inputs: &'a FindingInputs) -> Option<Candidate<'a>> {
                 "Rank {} was {} for {} while the others depended on it.",
                 worst.rank_activity.rank,
                 worst.rank_activity.text(),
-                seconds(worst.time_s)
+                about(worst.time_s)
             ),
             advice: match &worst.rank_activity.process {
                 Some(name) => match inputs.ranks.iter().find(|it| it.row.name == *name) {

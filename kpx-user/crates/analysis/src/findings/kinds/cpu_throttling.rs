@@ -1,17 +1,19 @@
 //! Threads stand still because their control group's CPU quota is spent.
 
-use kpx_records::wording::{capitalised, ranks_text, seconds};
+use kpx_records::wording::{capitalised, ranks_text};
 
 use super::{crowding, migration};
 use crate::findings::candidate::{Candidate, Description};
 use crate::findings::inputs::{FindingInputs, RankInputs};
+use crate::findings::phrases::about;
 use crate::findings::preemption::{self, CONTENTION, LEAST_RUNQUEUE_SHARE, runqueue_s};
-use crate::report::FindingKind;
+use crate::report::{FindingKind, Symptom};
 
 const KIND: FindingKind = FindingKind {
     key: "cpu_throttling",
     title: "The CPU quota",
     sections: &["system", "ranks"],
+    symptom: Symptom::Preemption,
 };
 
 pub fn detect<'a>(inputs: &'a FindingInputs) -> Vec<Candidate<'a>> {
@@ -24,7 +26,7 @@ pub fn detect<'a>(inputs: &'a FindingInputs) -> Vec<Candidate<'a>> {
         message: format!(
             "{} stood still for {} because the control group's CPU quota was spent.",
             capitalised(&ranks_text(&affected.numbers)),
-            seconds(affected.most)
+            about(affected.most)
         ),
         ranks: affected.numbers,
         advice:

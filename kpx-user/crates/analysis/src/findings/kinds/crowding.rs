@@ -10,7 +10,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use kpx_records::Cause;
-use kpx_records::wording::{count, list_text, percent, plain};
+use kpx_records::wording::{count, list_text, plain};
 
 use super::{blocked, file_work, migration, openmp_overhead, serial_start_up};
 use crate::efficiency::times_with_files;
@@ -19,8 +19,9 @@ use crate::findings::candidate::{Candidate, Description, NOTICEABLE};
 use crate::findings::claims::{Cost, MPI};
 use crate::findings::inputs::{FindingInputs, RankInputs, distinct};
 use crate::findings::load::has_team;
+use crate::findings::phrases::about_share;
 use crate::findings::preemption::{CONTENTION, LEAST_RUNQUEUE_SHARE};
-use crate::report::{FindingKind, Method};
+use crate::report::{FindingKind, Method, Symptom};
 use crate::stats::{max, total};
 use crate::thread_totals::ThreadTotals;
 
@@ -28,6 +29,7 @@ pub const TOO_FEW_CPUS: FindingKind = FindingKind {
     key: "too_few_cpus",
     title: "The lack of CPUs",
     sections: &["system", "ranks"],
+    symptom: Symptom::Preemption,
 };
 /// The share of the window for which a busy thread wants a CPU.
 const BUSY: f64 = 0.25;
@@ -248,7 +250,7 @@ pub fn candidates<'a>(inputs: &'a FindingInputs, crowds: &[Crowd<'a>]) -> Vec<Ca
         whole_s - lack_s >= LEAST_SAVED * inputs.window_s && lack_s >= NOTICEABLE * inputs.window_s;
     let ranks = distinct(full.iter().flat_map(|it| it.ranks()));
     let on_cpu_s = worst.on_cpu_s() / worst.threads.len() as f64;
-    let running = percent((on_cpu_s / inputs.window_s).min(1.0 / worst.density()));
+    let running = about_share((on_cpu_s / inputs.window_s).min(1.0 / worst.density()));
     let needs_cpus = !has_two_cures && lack_s > whole_s / 2.0;
     let contention = Description {
         ranks: ranks.clone(),

@@ -6,12 +6,13 @@ use crate::findings::candidate::{Candidate, Description};
 use crate::findings::inputs::FindingInputs;
 use crate::findings::memory;
 use crate::memory::results::DramContention;
-use crate::report::FindingKind;
+use crate::report::{FindingKind, Symptom};
 
 const KIND: FindingKind = FindingKind {
     key: "dram_contention",
     title: "Contention for DRAM",
     sections: &["memory"],
+    symptom: Symptom::Code,
 };
 /// A load in a real program takes somewhat longer than one in a bare chase.
 const CONTENDED_RATIO: f64 = 1.5;

@@ -10,7 +10,7 @@ use crate::findings::inputs::FindingInputs;
 use crate::findings::load::{FILE_CALLS, calls};
 use crate::findings::phrases::{inside, ranks_spend};
 use crate::openmp::hottest_site;
-use crate::report::FindingKind;
+use crate::report::{FindingKind, Symptom};
 use crate::stats::ranked;
 use crate::thread_totals::ThreadTotals;
 
@@ -18,6 +18,7 @@ pub const KIND: FindingKind = FindingKind {
     key: "file_work",
     title: "The kernel's work on files",
     sections: &["system", "flames"],
+    symptom: Symptom::Code,
 };
 
 pub fn detect<'a>(inputs: &'a FindingInputs) -> Vec<Candidate<'a>> {
@@ -32,7 +33,7 @@ pub fn detect<'a>(inputs: &'a FindingInputs) -> Vec<Candidate<'a>> {
                     "{} {}{} on a CPU in file calls{}. The bars count that as compute.",
                     ranks_spend(&affected.numbers),
                     if affected.numbers.len() > 1 {
-                        "up to "
+                        "up to ~"
                     } else {
                         "~"
                     },

@@ -15,22 +15,23 @@ use crate::findings::file_time::{
 use crate::findings::inputs::{FindingInputs, RankInputs};
 use crate::findings::phrases::{inside, others_wait, ranks_spend};
 use crate::openmp::hottest_site;
-use crate::report::FindingKind;
+use crate::report::{FindingKind, Symptom};
 use crate::stats::{max, ranked};
 
-const fn kind(key: &'static str, title: &'static str) -> FindingKind {
+const fn kind(key: &'static str, title: &'static str, symptom: Symptom) -> FindingKind {
     FindingKind {
         key,
         title,
         sections: &["files", "flames"],
+        symptom,
     }
 }
 
-const SERIAL: FindingKind = kind("serial_io", "Serial I/O");
-const OUTPUT: FindingKind = kind("output", "Output");
-const SYNC: FindingKind = kind("sync_io", "Syncing files");
-const METADATA: FindingKind = kind("metadata_io", "Opening files");
-const SMALL: FindingKind = kind("small_io", "Small I/O");
+const SERIAL: FindingKind = kind("serial_io", "Serial I/O", Symptom::Wait);
+const OUTPUT: FindingKind = kind("output", "Output", Symptom::Code);
+const SYNC: FindingKind = kind("sync_io", "Syncing files", Symptom::Blocking);
+const METADATA: FindingKind = kind("metadata_io", "Opening files", Symptom::Code);
+const SMALL: FindingKind = kind("small_io", "Small I/O", Symptom::Code);
 const LONGEST_PATH: usize = 60;
 
 pub fn detect<'a>(inputs: &'a FindingInputs) -> Vec<Candidate<'a>> {

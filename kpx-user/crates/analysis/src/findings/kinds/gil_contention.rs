@@ -1,18 +1,17 @@
 //! Threads of Python take turns, as only the one with the GIL runs.
 
-use kpx_records::wording::seconds;
-
 use crate::findings::candidate::{Candidate, Description, NOTICEABLE};
 use crate::findings::claims::Cost;
 use crate::findings::inputs::FindingInputs;
-use crate::findings::phrases::inside;
+use crate::findings::phrases::{about, inside};
 use crate::locks::Lock;
-use crate::report::FindingKind;
+use crate::report::{FindingKind, Symptom};
 
 pub const KIND: FindingKind = FindingKind {
     key: "gil_contention",
     title: "Waiting for the GIL",
     sections: &["locks", "flames"],
+    symptom: Symptom::Blocking,
 };
 
 pub fn detect<'a>(inputs: &'a FindingInputs) -> Vec<Candidate<'a>> {
@@ -42,7 +41,7 @@ fn describe(lock: &Lock) -> Description {
         ranks: lock.ranks.clone(),
         message: format!(
             "Only one thread at a time runs Python, so threads waited {} for the GIL{}.",
-            seconds(lock.wait_s),
+            about(lock.wait_s),
             holding.map_or_else(|| inside(site), |it| format!(", which was held{}", inside(Some(it))))
         ),
         advice: "Use processes in place of threads, or move that work into NumPy or compiled code that releases the GIL.".into(),

@@ -4,17 +4,17 @@ use std::collections::BTreeMap;
 
 use kpx_records::Cause;
 use kpx_records::site::Site;
-use kpx_records::wording::{self, seconds};
+use kpx_records::wording;
 
 use crate::catalog::Catalog;
 use crate::findings::candidate::{Candidate, Description, NOTICEABLE};
 use crate::findings::claims::Cost;
 use crate::findings::inputs::{FindingInputs, RankInputs};
 use crate::findings::load::{FILE_CALLS, Load, calls};
-use crate::findings::phrases::{others_wait, ranks_spend};
+use crate::findings::phrases::{about, others_wait, ranks_spend};
 use crate::off_cpu::WaitKey;
 use crate::profile::{ExtraTime, extra_time};
-use crate::report::FindingKind;
+use crate::report::{FindingKind, Symptom};
 use crate::stats::{mean, ranked, ratio, total};
 use crate::waits::results::{Activity, RankActivity};
 
@@ -22,6 +22,7 @@ pub const KIND: FindingKind = FindingKind {
     key: "load_imbalance",
     title: "Load imbalance",
     sections: &["ranks", "waits", "timeline"],
+    symptom: Symptom::Wait,
 };
 /// The threshold if the slow ranks spend so many times as long in one function, which cores of
 /// unequal speed would not explain.
@@ -166,7 +167,7 @@ impl<'a> Imbalance<'a> {
             }
             Some(it) => format!(
                 "{} more in {}",
-                seconds(it.slow_s - it.others_s),
+                about(it.slow_s - it.others_s),
                 wording::site(&it.site)
             ),
             None => {
@@ -175,7 +176,7 @@ impl<'a> Imbalance<'a> {
                     .map(|it| format!(", most of all in {}", wording::site(it)));
                 format!(
                     "{} more computing{}",
-                    seconds(more_s),
+                    about(more_s),
                     most.unwrap_or_default()
                 )
             }

@@ -1,18 +1,19 @@
 //! Threads wait for a mutex, or for OpenMP's critical sections and locks.
 
-use kpx_records::wording::{plain, seconds};
+use kpx_records::wording::plain;
 
 use crate::findings::candidate::{Candidate, Description, of_places};
 use crate::findings::inputs::FindingInputs;
-use crate::findings::phrases::{about_region, inside};
+use crate::findings::phrases::{about, about_region, inside};
 use crate::locks::Lock;
 use crate::openmp::{OpenMp, Region};
-use crate::report::FindingKind;
+use crate::report::{FindingKind, Symptom};
 
 const KIND: FindingKind = FindingKind {
     key: "lock_contention",
     title: "Contention for a lock",
     sections: &["locks", "regions", "flames"],
+    symptom: Symptom::Blocking,
 };
 /// Less is the normal price of threads.
 const LEAST_SHARE: f64 = 0.06;
@@ -45,7 +46,7 @@ fn describe_mutex(lock: &Lock) -> Description {
     });
     let message = format!(
         "Threads waited {} for the mutex {name}{}{}.",
-        seconds(lock.wait_s),
+        about(lock.wait_s),
         inside(waiting),
         holder.unwrap_or_default()
     );
@@ -54,13 +55,14 @@ fn describe_mutex(lock: &Lock) -> Description {
         message,
         advice: "Do less while holding it, or give each thread its own data.".into(),
         site: site.or(waiting).cloned(),
+        waiting_site: waiting.cloned(),
         object: Some(lock.name.clone().unwrap_or_else(|| lock.address.clone())),
         ..Description::default()
     }
 }
 
 fn describe_region(openmp: &OpenMp, region: &Region) -> Description {
-    let waited = seconds(region.critical_s);
+    let waited = about(region.critical_s);
     let message = |name: &str| {
         format!("Threads wait {waited} each for critical sections or OpenMP locks of {name}.")
     };

@@ -6,13 +6,14 @@ use crate::findings::advice;
 use crate::findings::candidate::{Candidate, Description};
 use crate::findings::claims::Cost;
 use crate::findings::inputs::{FindingInputs, RankInputs};
-use crate::report::FindingKind;
+use crate::report::{FindingKind, Symptom};
 use crate::thread_totals::ThreadCounter;
 
 pub const KIND: FindingKind = FindingKind {
     key: "migration",
     title: "Migration",
     sections: &["system", "ranks"],
+    symptom: Symptom::Preemption,
 };
 const LEAST_MIGRATIONS_PER_S: f64 = 20.0;
 

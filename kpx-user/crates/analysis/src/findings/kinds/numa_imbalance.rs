@@ -1,18 +1,20 @@
 //! An object's pages lie on other NUMA nodes than the threads that use them.
 
-use kpx_records::wording::{self, percent, plain};
+use kpx_records::wording::{self, plain};
 
 use crate::findings::candidate::{Candidate, Description};
 use crate::findings::claims::{Cost, remote_accesses_s};
 use crate::findings::inputs::FindingInputs;
 use crate::findings::memory;
+use crate::findings::phrases::about_share;
 use crate::memory::results::{NumaCure, NumaPlacement};
-use crate::report::FindingKind;
+use crate::report::{FindingKind, Symptom};
 
 const KIND: FindingKind = FindingKind {
     key: "numa_imbalance",
     title: "Placement on NUMA nodes",
     sections: &["memory"],
+    symptom: Symptom::Code,
 };
 
 pub fn detect<'a>(inputs: &'a FindingInputs) -> Vec<Candidate<'a>> {
@@ -48,13 +50,13 @@ fn describe(it: &NumaPlacement, cure: NumaCure) -> Description {
     let busiest = busiest.map(|it| {
         format!(
             "; {} of all its accesses go to node {}",
-            percent(it.served as f64 / served as f64),
+            about_share(it.served as f64 / served as f64),
             it.node
         )
     });
     let message = format!(
         "{} of the accesses to {} cross between NUMA nodes, most of them in {}{}.",
-        percent(it.remote_share),
+        about_share(it.remote_share),
         plain(&it.object.name),
         wording::site(&it.site),
         busiest.unwrap_or_default()

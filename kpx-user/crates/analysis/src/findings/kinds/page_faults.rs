@@ -6,13 +6,14 @@ use crate::findings::candidate::{Candidate, Description};
 use crate::findings::inputs::{FindingInputs, RankInputs};
 use crate::findings::phrases::inside;
 use crate::findings::slow_code::SlowCode;
-use crate::report::FindingKind;
+use crate::report::{FindingKind, Symptom};
 use crate::stats::{ratio, total};
 
 pub const KIND: FindingKind = FindingKind {
     key: "page_faults",
     title: "Page faults",
     sections: &["system", "flames"],
+    symptom: Symptom::Code,
 };
 const LEAST_SHARE: f64 = 0.15;
 const PAGE_BYTES: f64 = 4096.0;

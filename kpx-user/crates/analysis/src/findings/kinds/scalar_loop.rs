@@ -7,13 +7,14 @@ use crate::computation::Instructions;
 use crate::findings::candidate::{Candidate, Description};
 use crate::findings::inputs::{FindingInputs, RankInputs};
 use crate::findings::slow_code::{SlowCode, samples_where};
-use crate::report::FindingKind;
+use crate::report::{FindingKind, Symptom};
 use crate::stats::ranked;
 
 pub const KIND: FindingKind = FindingKind {
     key: "scalar_loop",
     title: "A scalar loop",
     sections: &["computation", "profile"],
+    symptom: Symptom::Code,
 };
 /// The code does not show whether memory would keep up, so only a loop that dominates is worth the try.
 const LEAST_SHARE: f64 = 0.4;

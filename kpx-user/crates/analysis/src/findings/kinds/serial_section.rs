@@ -1,19 +1,21 @@
 //! One thread of an OpenMP team works alone, or threads and processes run one after another.
 
-use kpx_records::wording::{self, percent};
+use kpx_records::wording;
 
 use crate::findings::candidate::{Candidate, Description, WHEN_NEEDED};
 use crate::findings::claims::Cost;
 use crate::findings::inputs::FindingInputs;
 use crate::findings::load::has_team;
+use crate::findings::phrases::about_share;
 use crate::openmp::OpenMp;
-use crate::report::FindingKind;
+use crate::report::{FindingKind, Symptom};
 use crate::stats::mean;
 
 pub const KIND: FindingKind = FindingKind {
     key: "serial_section",
     title: "Serial code",
     sections: &["regions", "ranks", "flames"],
+    symptom: Symptom::Code,
 };
 /// Less is the normal price of threads.
 const LEAST_SHARE: f64 = 0.06;
@@ -36,7 +38,7 @@ fn one_after_another<'a>(inputs: &'a FindingInputs) -> Candidate<'a> {
         ranks: inputs.ranks.iter().map(|it| it.row.rank).collect(),
         message: format!(
             "The working threads run one after another: the busiest of each rank exists for at most {} of the run.",
-            percent(life_s / inputs.window_s)
+            about_share(life_s / inputs.window_s)
         ),
         advice: "Start them together, where they do not depend on each other.".into(),
         ..Description::default()
@@ -56,7 +58,7 @@ fn describe(openmp: &OpenMp) -> Description {
     let message = format!(
         "One thread of {} works alone for {} of the run{}.",
         openmp.threads,
-        percent(openmp.serial_fraction),
+        about_share(openmp.serial_fraction),
         mostly.unwrap_or_default()
     );
     Description {

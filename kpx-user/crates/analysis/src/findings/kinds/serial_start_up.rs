@@ -8,7 +8,7 @@ use crate::findings::candidate::{Candidate, Description};
 use crate::findings::claims::{ContestedTime, Cost};
 use crate::findings::inputs::FindingInputs;
 use crate::findings::phrases::others_wait_at;
-use crate::report::FindingKind;
+use crate::report::{FindingKind, Symptom};
 use crate::stages::LoneStart;
 use crate::stats::mean;
 
@@ -16,6 +16,7 @@ pub const KIND: FindingKind = FindingKind {
     key: "serial_start_up",
     title: "Serial start-up",
     sections: &["waits", "timeline", "ranks"],
+    symptom: Symptom::Wait,
 };
 const LEAST_SHARE: f64 = 0.05;
 /// With this share of the time, an imbalance or blocking is the better explanation.

@@ -1,17 +1,19 @@
 //! The ranks take turns, so that they would wait even on an ideal network.
 
-use kpx_records::wording::{self, ranks_text, seconds};
+use kpx_records::wording::{self, ranks_text};
 
 use crate::findings::candidate::{Candidate, Description, NOTICEABLE};
 use crate::findings::claims::{ContestedTime, Cost};
 use crate::findings::inputs::{FindingInputs, distinct};
-use crate::report::FindingKind;
+use crate::findings::phrases::about;
+use crate::report::{FindingKind, Symptom};
 use crate::waits::results::{Activity, RootCause};
 
 pub const KIND: FindingKind = FindingKind {
     key: "serialization",
     title: "Serialization",
     sections: &["waits", "timeline", "calls"],
+    symptom: Symptom::Wait,
 };
 /// A cause is named beside the largest if it has this share of its time.
 const LEAST_NAMED: f64 = 0.5;
@@ -43,7 +45,7 @@ fn candidate<'a>(inputs: &'a FindingInputs) -> Option<Candidate<'a>> {
             message: format!(
                 "The ranks take turns: {} waited {} while rank {} was {}. Most waiting is in {} ({}).",
                 ranks_text(&worst.waiting_ranks),
-                seconds(worst.time_s),
+                about(worst.time_s),
                 worst.rank_activity.rank,
                 worst.rank_activity.text(),
                 wording::call_at(&longest.call, &longest.site),

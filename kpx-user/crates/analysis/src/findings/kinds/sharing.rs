@@ -6,17 +6,19 @@ use crate::findings::candidate::{Candidate, Description};
 use crate::findings::inputs::FindingInputs;
 use crate::findings::memory;
 use crate::memory::results::{EvidenceSource, LineAccess, Sharing, SharingKind};
-use crate::report::FindingKind;
+use crate::report::{FindingKind, Symptom};
 
 const FALSE_SHARING: FindingKind = FindingKind {
     key: "false_sharing",
     title: "False sharing",
     sections: &["memory"],
+    symptom: Symptom::Code,
 };
 const TRUE_SHARING: FindingKind = FindingKind {
     key: "true_sharing",
     title: "True sharing",
     sections: &["memory"],
+    symptom: Symptom::Code,
 };
 const MOST_THREADS: usize = 4;
 

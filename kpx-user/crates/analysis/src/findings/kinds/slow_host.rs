@@ -2,20 +2,20 @@
 
 use std::collections::BTreeSet;
 
-use kpx_records::wording::percent;
-
 use super::load_imbalance::{self, Imbalance};
 use crate::findings::candidate::{Candidate, Description};
 use crate::findings::claims::Cost;
 use crate::findings::inputs::FindingInputs;
+use crate::findings::phrases::about_share;
 use crate::hosts::{Host, names_text};
-use crate::report::FindingKind;
+use crate::report::{FindingKind, Symptom};
 use crate::stats::mean;
 
 pub const KIND: FindingKind = FindingKind {
     key: "slow_host",
     title: "A slow host",
     sections: &["ranks", "waits", "timeline"],
+    symptom: Symptom::Wait,
 };
 /// A host's own measure of its speed is too brief to tell less than this.
 const SLOWER: f64 = 0.85;
@@ -51,7 +51,7 @@ fn describe(imbalance: Description, slow: &[&Host], others: &[&Host]) -> Descrip
     let test = (speed < SLOWER).then(|| {
         format!(
             ", where a brief test ran at {} of the others' speed",
-            percent(speed)
+            about_share(speed)
         )
     });
     let names: Vec<&str> = slow.iter().map(|host| host.name.as_str()).collect();

@@ -8,13 +8,14 @@ use crate::catalog::Catalog;
 use crate::findings::candidate::{Candidate, Description};
 use crate::findings::inputs::{FindingInputs, RankInputs};
 use crate::findings::slow_code::{SlowCode, samples_where};
-use crate::report::FindingKind;
+use crate::report::{FindingKind, Symptom};
 use crate::stats::ranked;
 
 pub const KIND: FindingKind = FindingKind {
     key: "slow_library",
     title: "A slow library",
     sections: &["profile", "flames"],
+    symptom: Symptom::Code,
 };
 const LEAST_SHARE: f64 = 0.15;
 /// Those that work on matrices, without the letter for their precision. The others are bound by memory.

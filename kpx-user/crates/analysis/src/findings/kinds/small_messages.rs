@@ -1,18 +1,20 @@
 //! The busiest rank pays the latency of many small messages.
 
 use kpx_records::site::Site;
-use kpx_records::wording::{self, seconds};
+use kpx_records::wording;
 
 use crate::findings::candidate::{Candidate, Description, NOTICEABLE};
 use crate::findings::claims::{ContestedTime, Cost};
 use crate::findings::inputs::{FindingInputs, RankInputs, distinct};
-use crate::report::FindingKind;
+use crate::findings::phrases::about;
+use crate::report::{FindingKind, Symptom};
 use crate::waits::replay::SMALL_MESSAGE_BYTES;
 
 const KIND: FindingKind = FindingKind {
     key: "small_messages",
     title: "Sending many small messages",
     sections: &["calls", "traffic"],
+    symptom: Symptom::Call,
 };
 
 pub fn detect<'a>(inputs: &'a FindingInputs) -> Vec<Candidate<'a>> {
@@ -30,7 +32,7 @@ pub fn detect<'a>(inputs: &'a FindingInputs) -> Vec<Candidate<'a>> {
         message: format!(
             "Rank {}, the busiest, spends {} on messages of up to {}, most of it in {}.",
             loss.rank,
-            seconds(loss.time_s),
+            about(loss.time_s),
             wording::bytes(SMALL_MESSAGE_BYTES),
             wording::call_at(&loss.costliest.call, site)
         ),

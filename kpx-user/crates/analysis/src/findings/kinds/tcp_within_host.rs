@@ -9,7 +9,7 @@ use crate::findings::candidate::{Candidate, Description};
 use crate::findings::claims::{ContestedTime, Cost};
 use crate::findings::inputs::{FindingInputs, RankInputs, distinct};
 use crate::network::Connection;
-use crate::report::FindingKind;
+use crate::report::{FindingKind, Symptom};
 use crate::scheduler::counter;
 use crate::stats::max;
 use crate::thread_totals::ThreadCounter;
@@ -18,6 +18,7 @@ const KIND: FindingKind = FindingKind {
     key: "tcp_within_host",
     title: "TCP within a host",
     sections: &["system", "ranks"],
+    symptom: Symptom::Call,
 };
 
 pub fn detect<'a>(inputs: &'a FindingInputs) -> Vec<Candidate<'a>> {

@@ -1,7 +1,7 @@
 //! Some threads of a rank have more work than the others, which wait for them.
 
 use kpx_records::Cause;
-use kpx_records::wording::{plain, seconds};
+use kpx_records::wording::plain;
 
 use crate::efficiency::times_with_files;
 use crate::findings::advice;
@@ -9,11 +9,11 @@ use crate::findings::candidate::{Candidate, Description, WHEN_NEEDED, of_places}
 use crate::findings::claims::Cost;
 use crate::findings::inputs::FindingInputs;
 use crate::findings::load::{has_team, is_own};
-use crate::findings::phrases::{about_region, inside};
+use crate::findings::phrases::{about, about_region, inside};
 use crate::off_cpu::WaitKey;
 use crate::openmp::{OpenMp, Region, hottest_site};
 use crate::ranks::RankTotals;
-use crate::report::FindingKind;
+use crate::report::{FindingKind, Symptom};
 use crate::stats::{max, mean, total};
 use crate::thread_totals::ThreadTotals;
 
@@ -21,6 +21,7 @@ pub const KIND: FindingKind = FindingKind {
     key: "thread_imbalance",
     title: "Imbalance among threads",
     sections: &["regions", "ranks", "flames"],
+    symptom: Symptom::Code,
 };
 /// Less is the normal price of threads.
 const LEAST_SHARE: f64 = 0.06;
@@ -63,7 +64,7 @@ fn describe_region(openmp: &OpenMp, region: &Region) -> Description {
     } else {
         "they take turns at being last, or the barriers are too many".to_owned()
     };
-    let waited = seconds(region.barrier_s);
+    let waited = about(region.barrier_s);
     let message =
         |name: &str| format!("Threads wait {waited} each at the barriers of {name}: {why}.");
     let advice = "Spread the iterations more evenly, for instance with schedule(dynamic).";

@@ -8,12 +8,13 @@ use crate::findings::candidate::{Candidate, Description, NOTICEABLE};
 use crate::findings::claims::{Cost, MPI};
 use crate::findings::inputs::FindingInputs;
 use crate::hosts::names_text;
-use crate::report::{FindingKind, Report};
+use crate::report::{FindingKind, Report, Symptom};
 
 const KIND: FindingKind = FindingKind {
     key: "untraced_ranks",
     title: "Waiting for untraced ranks",
     sections: &["ranks", "calls"],
+    symptom: Symptom::Call,
 };
 
 pub fn detect<'a>(inputs: &'a FindingInputs) -> Vec<Candidate<'a>> {

@@ -33,6 +33,7 @@ impl CpuReadings {
             from_ns: self.last_exit_ns,
             duration_ns: lost_ns.min(time_ns.saturating_sub(self.last_exit_ns)),
             reason: reason.into(),
+            is_sum: true,
             ..Absence::default()
         })
     }
