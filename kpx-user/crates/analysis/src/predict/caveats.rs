@@ -183,10 +183,11 @@ fn coverage(run: &RecordedRun) -> Option<Caveat> {
         percent(run.coverage)
     );
     Some(Caveat {
-        doubt: unseen
+        doubt: (unseen
             * (WINDOW_ERROR
                 + (run.extrapolation.disagreement - 1.0).max(0.0)
-                + probing.min(1.0) / 4.0),
+                + probing.min(1.0) / 4.0))
+            .hypot(run.extrapolation.bytes_error),
         ..Caveat::new(CaveatKind::Coverage, !fault.is_empty(), message)
     })
 }

@@ -29,6 +29,8 @@ pub struct Extrapolation {
     pub sizes: Option<f64>,
     /// Whether it was scaled to the calls, and no longer to the time.
     pub follows_counts: bool,
+    /// Of the bytes that it was scaled to, as a share of them.
+    pub bytes_error: f64,
 }
 
 fn computing_s(steps: &[TraceStep]) -> f64 {
@@ -116,6 +118,7 @@ impl PartlySeen<'_> {
             sizes: None,
             follows_counts: false,
             in_loops: ratio(in_loops_s, unseen_s).min(1.0),
+            bytes_error: 0.0,
         };
         // Probes slow a window down by an amount that is only estimated, but samples count all computing.
         let computed_s = computing_s(&thread_trace.steps)
@@ -171,7 +174,18 @@ impl PartlySeen<'_> {
         let sends = |name: &str| {
             Some(CallKind::named(name)).is_some_and(|it| it.may_send() || it.is_collective())
         };
-        let whole = Vec::from_iter(calls.filter(|it| sends(it.0)).map(|it| it.1.whole()));
+        let calls = calls.filter(|it| sends(it.0)).map(|it| it.1);
+        let whole = Vec::from_iter(calls.clone().map(|it| it.whole()));
+        // Where nothing bounds an estimate, all that was not seen is in doubt.
+        let errors = calls.zip(&whole).map(|(seen, whole)| {
+            let unseen = whole
+                .bytes_sent
+                .value
+                .unwrap_or(0)
+                .saturating_sub(seen.bytes_sent.unwrap_or(0));
+            whole.bytes_sent.error.unwrap_or(unseen) as f64
+        });
+        let bytes_error = total(errors.map(|it| it * it)).sqrt();
         let counted: [Option<u64>; 2] = [
             whole.iter().map(|it| it.count.value).sum(),
             whole.iter().map(|it| it.bytes_sent.value).sum(),
@@ -186,6 +200,7 @@ impl PartlySeen<'_> {
         };
         extrapolation.scale(factor(counted[0]?, &calls)?);
         extrapolation.follows_counts = true;
+        extrapolation.bytes_error = ratio(bytes_error, counted[1]? as f64);
         extrapolation.sizes = Some(
             counted[1]? as f64 / (total(bytes.iter().copied()) + extrapolation.unseen(&bytes)),
         )
