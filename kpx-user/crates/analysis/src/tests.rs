@@ -66,6 +66,7 @@ fn a_wait_is_shared_out_along_the_chain() {
         process: rank + 1,
         tid: rank + 1,
         absences: vec![Absence {
+            is_sum: false,
             from_ns: START_NS + from * MS,
             duration_ns: (to - from) * MS,
             reason: reason.into(),

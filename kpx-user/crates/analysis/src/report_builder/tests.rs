@@ -119,6 +119,7 @@ fn preemption_on_the_critical_path_is_taken_out_of_serialization() {
         process: 1,
         tid: 1,
         absences: vec![Absence {
+            is_sum: false,
             from_ns: START_NS + 10 * MS,
             duration_ns: 25 * MS,
             reason: Reason::Preempted.into(),
