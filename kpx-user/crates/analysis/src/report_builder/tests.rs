@@ -205,7 +205,7 @@ fn an_imbalance_that_follows_the_hosts_is_a_slow_host() {
     assert_eq!(costs_s(&report), [("slow_host", 0.3)]);
     assert_eq!(
         report.findings[0].message,
-        "Ranks 2-3 spend 600 ms more computing. They are all the ranks of n02."
+        "Ranks 2-3 spend ~600 ms more computing. They are all the ranks of n02."
     );
 }
 

@@ -180,7 +180,7 @@ fn a_rank_that_blocks_is_not_told_to_spread_its_work() {
         let message = &report.findings[0].message;
         assert!(
             message.starts_with(&format!(
-                "Rank 0 spends 800 ms {words}; the others wait in MPI_Barrier"
+                "Rank 0 spends ~800 ms {words}; the others wait in MPI_Barrier"
             )),
             "{message}"
         );
@@ -217,7 +217,7 @@ fn the_kernels_work_on_files_is_not_the_programs() {
     assert_eq!(costs_ms(&report), [("blocked", 300), ("file_work", 200)]);
     let message = &report.findings[0].message;
     assert!(
-        message.starts_with("Rank 0 spends 300 ms in file calls;"),
+        message.starts_with("Rank 0 spends ~300 ms in file calls;"),
         "{message}"
     );
 }
