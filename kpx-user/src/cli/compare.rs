@@ -11,15 +11,8 @@ use kpx_capture::job::outputs::{Outputs, check_free};
 use kpx_render::compare::{document, page};
 
 use super::debug_files::DebugOptions;
-use super::output;
+use super::output::{self, FormatOrPage};
 use super::recordings::Recordings;
-
-#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
-enum Format {
-    Text,
-    Json,
-    Html,
-}
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -28,7 +21,7 @@ pub struct Options {
     recordings: Vec<PathBuf>,
     /// How to print the result
     #[arg(long, value_enum, default_value = "text")]
-    format: Format,
+    format: FormatOrPage,
     /// Write the result here, and not to stdout
     #[arg(short, long, value_name = "FILE", required_if_eq("format", "html"))]
     output: Option<PathBuf>,
@@ -59,7 +52,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
             report.efficiency.parallel.is_some(),
             "{name} holds no time of any rank; trace for longer"
         );
-        let on_cpu = (options.format == Format::Html).then(|| flames(&analysis).on_cpu);
+        let on_cpu = (options.format == FormatOrPage::Html).then(|| flames(&analysis).on_cpu);
         runs.push((
             report.ranks.len(),
             RunSummary::new(name, &report),
@@ -70,12 +63,9 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     runs.sort_by_key(|it| it.0);
     let (runs, on_cpu): (Vec<_>, Vec<_>) = runs.into_iter().map(|it| (it.1, it.2)).unzip();
     let comparison = compare(runs);
-    let format = match options.format {
-        Format::Json => output::Format::Json,
-        Format::Text | Format::Html => output::Format::Text,
-    };
+    let format = options.format.printed();
     match file {
-        Some(file) if options.format == Format::Html => {
+        Some(file) if options.format == FormatOrPage::Html => {
             output::write(&page(&comparison, &on_cpu), file)?
         }
         Some(file) => output::print(&comparison, format, document, file)?,

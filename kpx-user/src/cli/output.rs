@@ -16,6 +16,23 @@ pub enum Format {
     Json,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum FormatOrPage {
+    Text,
+    Json,
+    Html,
+}
+
+impl FormatOrPage {
+    /// For a result that is no page.
+    pub fn printed(self) -> Format {
+        match self {
+            Self::Json => Format::Json,
+            Self::Text | Self::Html => Format::Text,
+        }
+    }
+}
+
 #[derive(Clone, Copy, clap::Args)]
 pub struct TextOptions {
     /// Print every section of the text report, and not just one screen

@@ -17,17 +17,11 @@ use kpx_capture::job::outputs::{Outputs, check_free};
 use kpx_render::{MOST_SOURCE_FILES, PageInputs};
 
 use super::debug_files::{DebugFiles, DebugOptions};
+use super::output::{self, FormatOrPage};
 use super::recordings::{Excerpt, Recordings};
-use super::{output, require, sources};
+use super::{require, sources};
 
 const LEAST_SHARE: f64 = 0.01;
-
-#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
-enum Format {
-    Text,
-    Json,
-    Html,
-}
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -36,7 +30,7 @@ pub struct Options {
     recordings: Vec<PathBuf>,
     /// The report's format
     #[arg(long, value_enum, default_value = "text")]
-    format: Format,
+    format: FormatOrPage,
     #[command(flatten)]
     text: output::TextOptions,
     /// Write the report here, and not to stdout
@@ -69,7 +63,7 @@ struct PageOptions {
 pub fn run(options: &Options) -> Result<ExitCode> {
     let page = &options.page;
     require(
-        options.format == Format::Html
+        options.format == FormatOrPage::Html
             || page.source_dir.is_empty() && !page.no_source && page.platform.is_empty(),
         "--source-dir, --no-source and --platform go with --format html",
     );
@@ -80,12 +74,9 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         recordings.check_not_among(path)?;
         file = Some(outputs.create(path, options.force)?);
     }
-    let format = match options.format {
-        Format::Json => output::Format::Json,
-        Format::Text | Format::Html => output::Format::Text,
-    };
+    let format = options.format.printed();
     match file {
-        Some(file) if options.format == Format::Html => {
+        Some(file) if options.format == FormatOrPage::Html => {
             output::write(
                 &make_page(&recordings, &mut debug_files, &options.excerpt, page)?,
                 file,
