@@ -7,3 +7,4 @@ mod cluster;
 pub mod fuzz;
 mod logging;
 mod naming;
+mod watch;

@@ -25,7 +25,9 @@ pub fn name_torn(analysis: &mut AnalysisState) {
     }
     let (mut files, mut symbolizer) = (ObjectRegistry::default(), Symbolizer::default());
     let mut sources = Vec::new();
-    for RecordedObject { object, places } in unnamed_code::recorded_objects(analysis) {
+    let mut objects = unnamed_code::recorded_objects(analysis);
+    objects.retain(|it| it.places.iter().any(|it| it.1.is_none()));
+    for RecordedObject { object, places } in objects {
         let file = files.at_path(&object.path);
         let Some(file) = file.filter(|it| it.image.build_id() == Some(&object.build_id)) else {
             continue;

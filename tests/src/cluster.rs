@@ -13,6 +13,10 @@ pub struct Cluster {
 }
 
 impl Cluster {
+    pub fn bare() -> Self {
+        Self::start(&[])
+    }
+
     pub fn with_sshd() -> Self {
         Self::start(&["with-sshd"])
     }
@@ -81,6 +85,34 @@ impl Cluster {
         for host in ["n01", "n02"] {
             self.on(host, &format!("tc qdisc replace dev eth0 root {queue}"));
         }
+    }
+
+    /// A command on a host, whose words reach it as they are.
+    pub fn host(&self, host: &str, program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new("nsenter");
+        let init = self.stage.read(&format!("{host}.pid"));
+        command.args([
+            "--net",
+            "--uts",
+            "--ipc",
+            "--mount",
+            "--pid",
+            "--wd=.",
+            "--target",
+            init.trim(),
+        ]);
+        command.arg(program);
+        command
+    }
+
+    /// The same for a command that has been put together already.
+    pub fn on_host(&self, host: &str, command: &Command) -> Command {
+        let mut inside = self.host(host, command.get_program());
+        let variables = command
+            .get_envs()
+            .filter_map(|(name, value)| Some((name, value?)));
+        inside.args(command.get_args()).envs(variables);
+        inside
     }
 
     /// Runs a script on a host, and gives its output.

@@ -10,6 +10,7 @@
 //! | `KPX_CACHE` | Where `cargo xtask test` keeps what it has fetched, if not in `~/.cache/kpx-dev`. |
 //! | `KPX_GUEST_KERNEL` | A kernel image for the [`Guest`] to boot in place of Debian's. |
 //! | `KPX_PYTHON` | A Python that has the packages of `python-packages.txt`. |
+//! | `KPX_PROMETHEUS` | The folder of `prometheus` and `promtool`, if they are not on the search path. |
 //! | `KPX_SHARE_MACHINE` | If set, tests do not wait for each other. It is for the parallel ones of `schedule.txt`. |
 //! | `KPX_MPI_PREFIXES` | Conda prefixes, separated by colons, with MPIs to test beside Debian's two. |
 
@@ -30,6 +31,7 @@ mod terminal;
 mod tracer;
 mod wait;
 pub mod wasteful;
+mod watcher;
 
 pub use checker::{browse, check};
 pub use cluster::Cluster;
@@ -45,3 +47,4 @@ pub use stage::{Figures, Stage};
 pub use terminal::Terminal;
 pub use tracer::{Tracer, kpx_trace, recorder};
 pub use wait::{wait_for, wait_until};
+pub use watcher::{Watcher, prometheus_tool};

@@ -43,6 +43,16 @@ fn install(sh: &Shell, binary: &Path, prefix: &Path) -> Result<()> {
     cmd!(sh, "{installed} env --dir {prefix}/lib/kpx")
         .ignore_stdout()
         .run()?;
+    cmd!(
+        sh,
+        "install -D -m 644 -t {prefix}/lib/systemd/system packaging/kpx-watch.service"
+    )
+    .run()?;
+    cmd!(
+        sh,
+        "install -D -m 644 -t {share}/kpx packaging/kpx-alerts.yml packaging/kpx-dashboard.json"
+    )
+    .run()?;
     let documents = sh.create_dir(share.join("doc/kpx"))?;
     cmd!(
         sh,

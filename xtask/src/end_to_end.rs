@@ -34,6 +34,10 @@ pub fn install_tools(sh: &Shell, all_mpi: bool) -> Result<Tools> {
         // Without it only the guest's tests fail.
         None => setup::guest_kernel(sh).unwrap_or_else(|error| eprintln!("warning: {error:#}")),
     }
+    match setup::prometheus(sh) {
+        Ok(folder) => tools.push(("KPX_PROMETHEUS", folder.into())),
+        Err(error) => eprintln!("warning: {error:#}"),
+    }
     if all_mpi {
         let install = |(folder, package)| setup::conda_prefix(sh, folder, package);
         let prefixes: Result<Vec<_>> = OTHER_MPIS.into_iter().map(install).collect();

@@ -93,7 +93,7 @@ fn update_package_lists(sh: &Shell) {
 /// Unpacks Debian's kernel into the cache. Installing it would alter the host's boot.
 pub fn guest_kernel(sh: &Shell) -> Result<()> {
     let cache = sh.create_dir(workspace::cache_dir()?)?;
-    let (kernel, work) = (cache.join("guest-vmlinuz"), cache.join("guest-kernel"));
+    let kernel = cache.join("guest-vmlinuz");
     if kernel.is_file() {
         return Ok(());
     }
@@ -107,13 +107,52 @@ pub fn guest_kernel(sh: &Shell) -> Result<()> {
     let package = (needs.lines())
         .find_map(|line| line.trim().strip_prefix("Depends: "))
         .with_context(|| format!("apt does not know {GUEST_KERNEL}"))?;
+    let release = package.trim_start_matches("linux-image-");
+    unpack(
+        sh,
+        &[package],
+        &[(&format!("boot/vmlinuz-{release}"), kernel)],
+    )
+}
+
+/// The same for Prometheus, which would start a server on every address. Gives the folder of its programs.
+pub fn prometheus(sh: &Shell) -> Result<PathBuf> {
+    let folder = sh.create_dir(workspace::cache_dir()?.join("prometheus"))?;
+    if !folder.join("promtool").is_file() {
+        eprintln!("Fetching Debian's Prometheus into {}", folder.display());
+        let files = [
+            ("usr/bin/prometheus", folder.join("prometheus")),
+            ("usr/bin/promtool", folder.join("promtool")),
+        ];
+        // Later releases of Debian have a package for each.
+        let has_two = cmd!(sh, "apt-cache show promtool")
+            .ignore_stderr()
+            .read()
+            .is_ok_and(|it| !it.is_empty());
+        unpack(
+            sh,
+            &["prometheus", "promtool"][..=usize::from(has_two)],
+            &files,
+        )?;
+    }
+    Ok(folder)
+}
+
+/// Takes files out of Debian's packages, each to its place.
+fn unpack(sh: &Shell, packages: &[&str], files: &[(&str, PathBuf)]) -> Result<()> {
+    let work = workspace::cache_dir()?.join("unpacking");
     sh.remove_path(&work)?;
     let _inside = sh.push_dir(sh.create_dir(&work)?);
-    apt_get(sh.cmd("env")).args(["download", package]).run()?;
-    let archive = sh.read_dir(".")?;
-    cmd!(sh, "dpkg-deb --extract {archive...} .").run()?;
-    let release = package.trim_start_matches("linux-image-");
-    std::fs::rename(work.join(format!("boot/vmlinuz-{release}")), kernel)?;
+    apt_get(sh.cmd("env"))
+        .arg("download")
+        .args(packages)
+        .run()?;
+    for archive in sh.read_dir(".")? {
+        cmd!(sh, "dpkg-deb --extract {archive} .").run()?;
+    }
+    for (file, place) in files {
+        std::fs::rename(work.join(file), place)?;
+    }
     Ok(sh.remove_path(&work)?)
 }
 

@@ -9,13 +9,14 @@ mod env;
 mod export;
 mod hosts;
 mod import;
+mod jobs;
 mod live;
 mod manual;
 mod output;
 mod per_rank;
 mod predict;
 mod progress;
-mod recordings;
+pub(crate) mod recordings;
 mod report;
 mod sources;
 mod spool;
@@ -23,6 +24,7 @@ mod stuck;
 mod top;
 mod trace;
 mod values;
+mod watch;
 
 use std::ffi::OsString;
 use std::io::Write;
@@ -73,6 +75,10 @@ enum Command {
     Stuck(stuck::Options),
     /// Attach on every host of a job, through Slurm or ssh
     Cluster(cluster::Options),
+    /// Record every job of this host, and serve its metrics, until stopped
+    Watch(watch::Options),
+    /// Rank the jobs that `watch` has recorded by the core-hours that they waste
+    Jobs(jobs::Options),
     /// Measure a platform into a file, for `predict`
     Calibrate(calibrate::Options),
     /// Predict how long a recorded run would take on other platforms
@@ -85,6 +91,8 @@ enum Command {
     Manual(manual::Options),
     #[command(hide = true)]
     Agent(cluster::AgentOptions),
+    #[command(hide = true)]
+    WatchJob,
 }
 
 pub fn run(words: impl IntoIterator<Item: Into<OsString>>) -> Result<ExitCode> {
@@ -117,6 +125,9 @@ pub fn run(words: impl IntoIterator<Item: Into<OsString>>) -> Result<ExitCode> {
         Some(Command::Import(options)) => import::run(&options),
         Some(Command::Stuck(options)) => stuck::run(&options),
         Some(Command::Cluster(options)) => cluster::run(&options),
+        Some(Command::Watch(options)) => watch::run(options),
+        Some(Command::WatchJob) => crate::watch::worker::run().map(|()| ExitCode::SUCCESS),
+        Some(Command::Jobs(options)) => jobs::run(&options),
         Some(Command::Calibrate(options)) => calibrate::run(&options),
         Some(Command::Predict(options)) => predict::run(&options),
         Some(Command::Env(options)) => env::run(&options),
@@ -138,7 +149,7 @@ fn require(holds: bool, rule: &str) {
 }
 
 /// One line on stderr. A closed stderr must not end a trace, so this does not use `eprintln`.
-fn say(text: &str) {
+pub(crate) fn say(text: &str) {
     std::io::stderr()
         .write_all(format!("{}\n", plain(text)).as_bytes())
         .ok();

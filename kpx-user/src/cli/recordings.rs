@@ -10,12 +10,15 @@ use anyhow::{Result, ensure};
 use kpx_analysis::AnalysisState;
 use kpx_analysis::events::{self, Event, EventIndex, EventReader};
 use kpx_analysis::selection::Selection;
+use kpx_analysis::stall;
 use kpx_analysis::waits::event_log::EventLog;
 use kpx_capture::collect::session::allow_many_files;
 use kpx_records::merge::{self, MergedItem};
+use kpx_records::observation::StallNote;
 use kpx_records::wording::seconds;
 
 use super::progress::ProgressSpinner;
+use crate::watch::folder;
 
 /// The extensions of a host's recording, and of the note on why it failed.
 pub const RECORDING: &str = "kpx";
@@ -58,6 +61,8 @@ pub struct Recordings {
     paths: Vec<PathBuf>,
     /// Hosts that failed, and why.
     lost_hosts: Vec<(String, String)>,
+    /// What a watched job's hosts have noted beside their recordings.
+    stall_notes: Vec<StallNote>,
 }
 
 pub fn files_in(folder: &Path, extension: &str) -> Vec<PathBuf> {
@@ -72,13 +77,21 @@ pub fn files_in(folder: &Path, extension: &str) -> Vec<PathBuf> {
 
 impl Recordings {
     pub fn find(arguments: &[PathBuf]) -> Result<Self> {
-        let (mut paths, mut lost_hosts) = (Vec::new(), Vec::new());
+        let (mut paths, mut lost_hosts, mut stall_notes) = (Vec::new(), Vec::new(), Vec::new());
         for argument in arguments {
             if !argument.is_dir() {
                 paths.push(argument.clone());
                 continue;
             }
             let mut recordings = files_in(argument, RECORDING);
+            if argument
+                .metadata()
+                .is_ok_and(|it| folder::is_job_folder(&it))
+            {
+                // A host may be just about to write its first record.
+                recordings.retain(|it| it.metadata().is_ok_and(|it| it.len() > 0));
+            }
+            stall_notes.extend(folder::stall_notes(argument));
             for path in files_in(argument, FAILURE) {
                 let note: serde_json::Value =
                     serde_json::from_reader(merge::open(&path)?).unwrap_or_default();
@@ -103,7 +116,11 @@ impl Recordings {
         paths
             .iter()
             .for_each(|it| log::info!("reading {}", it.display()));
-        Ok(Self { paths, lost_hosts })
+        Ok(Self {
+            paths,
+            lost_hosts,
+            stall_notes,
+        })
     }
 
     /// Not even `--force` replaces a recording with what was made of it.
@@ -124,6 +141,9 @@ impl Recordings {
         for (host, reason) in &self.lost_hosts {
             analysis.lose_host(host.clone(), reason.clone());
         }
+        analysis.stall = stall::find(&self.stall_notes);
+        analysis.is_fresh =
+            (self.paths.iter()).any(|it| it.metadata().is_ok_and(|it| folder::is_fresh(&it)));
         self.read(ANALYSING, |item| analysis.take_merged(item))?;
         Ok(analysis)
     }

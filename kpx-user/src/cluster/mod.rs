@@ -5,6 +5,6 @@ pub mod front_end;
 pub mod hosts;
 mod link;
 pub mod protocol;
-mod selection;
+pub mod selection;
 pub mod slurm;
 pub mod transport;

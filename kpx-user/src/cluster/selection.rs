@@ -20,7 +20,7 @@ fn maps_mpi(process: &Process) -> bool {
 }
 
 /// The kernel cuts a process's name at 15 bytes, so the executable's counts too.
-fn is_named(process: &Process, pattern: &Regex) -> bool {
+pub fn is_named(process: &Process, pattern: &Regex) -> bool {
     let is_program = |flags: u32| flags & StatFlags::PF_KTHREAD.bits() == 0;
     let Ok(stat) = process.stat() else {
         return false;

@@ -60,6 +60,8 @@ mod verbose;
 mod verdict;
 mod waits;
 mod wasteful;
+mod watch;
+mod watch_slurm;
 mod watchdog;
 mod without_root;
 mod workers;

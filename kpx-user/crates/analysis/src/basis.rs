@@ -67,6 +67,7 @@ pub fn add_sources(report: &mut Report, analysis: &AnalysisState) {
         if basis.source == Source::Samples
             || kernel != KernelSource::Probes && ["locks", "blocked"].contains(name)
             || basis.source == Source::KernelTotals
+            || analysis.is_watched()
         {
             *basis = Basis {
                 source: basis.source,

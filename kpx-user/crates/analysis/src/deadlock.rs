@@ -21,7 +21,7 @@ pub enum PeersNeeded {
     Any,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 pub struct RankWaitState {
     #[serde(flatten)]
     pub seen: Observation,
@@ -31,10 +31,10 @@ pub struct RankWaitState {
     pub deadlocked: bool,
     /// Whether its peers are in the matching calls, so that data may be moving.
     #[serde(skip)]
-    matched: bool,
+    pub(crate) matched: bool,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 pub struct DeadlockReport {
     /// `None` where it can be neither shown nor ruled out.
     pub deadlock: Option<bool>,

@@ -60,12 +60,22 @@ impl Grade {
     }
 }
 
+fn working_threads<'a>(
+    ranks: &'a [RankTotals<'a>],
+) -> impl Iterator<Item = (&'a RankTotals<'a>, &'a ThreadTotals)> {
+    (ranks.iter()).flat_map(|rank| rank.working_threads().map(move |it| (rank, it)))
+}
+
+pub fn working_times(ranks: &[RankTotals], catalog: &Catalog) -> Vec<Times> {
+    working_threads(ranks)
+        .map(|(rank, it)| times_with_files(rank, it, catalog))
+        .collect()
+}
+
 /// Of these ranks' working threads.
 pub fn of_ranks(ranks: &[RankTotals], catalog: &Catalog, window_s: f64) -> Efficiency {
-    let threads =
-        || (ranks.iter()).flat_map(|rank| rank.working_threads().map(move |it| (rank, it)));
-    let working = Vec::from_iter(threads().map(|(rank, it)| times_with_files(rank, it, catalog)));
-    let on_files_s = mean(threads().map(|(rank, it)| on_files_s(rank, it, catalog)));
+    let working = working_times(ranks, catalog);
+    let on_files_s = mean(working_threads(ranks).map(|(rank, it)| on_files_s(rank, it, catalog)));
     Efficiency {
         has_file_samples: on_files_s >= LEAST_SHOWN * window_s,
         ..efficiency(&working, window_s)

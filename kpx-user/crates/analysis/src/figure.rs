@@ -7,6 +7,7 @@ pub mod calls;
 pub mod character;
 pub mod compare;
 pub mod files;
+pub mod jobs;
 pub mod memory;
 pub mod prediction;
 pub mod profile;

@@ -27,6 +27,7 @@ use crate::sampled_waits::SampledWaits;
 use crate::selection::{IntervalEnds, Selection, Span};
 use crate::site_totals::SiteTotals;
 use crate::small_map::SmallMap;
+use crate::stall::Stall;
 use crate::thread_totals::ThreadTotals;
 use crate::waits::WaitAnalyzer;
 use crate::waits::directory::Route;
@@ -256,6 +257,9 @@ pub struct AnalysisState {
     pub(crate) hosts: Vec<HostTotals>,
     /// Hosts without a recording, and why.
     pub(crate) lost_hosts: Vec<(String, String)>,
+    /// What the folder of a watched job tells: a stall, and that its files were written a moment ago.
+    pub stall: Option<Stall>,
+    pub is_fresh: bool,
     pub(crate) sampled_waits: SampledWaits,
     pub(crate) waits: WaitAnalyzer,
     pub(crate) observers: ReplayObservers,
@@ -369,7 +373,21 @@ impl AnalysisState {
         self.lost_hosts.push((name, reason));
     }
 
-    /// Whether a host's ranks are missing from the report.
+    pub(crate) fn is_watched(&self) -> bool {
+        self.header.job.is_some()
+    }
+
+    pub(crate) fn is_complete(&self) -> bool {
+        let is_whole =
+            |it: &HostTotals| it.is_complete() && (!self.is_watched() || it.progress.job_has_ended);
+        self.lost_hosts.is_empty() && self.hosts.iter().all(is_whole)
+    }
+
+    pub(crate) fn is_running(&self) -> bool {
+        self.is_watched() && self.is_fresh && self.hosts.iter().any(|it| !it.progress.job_has_ended)
+    }
+
+    /// Whether a host's ranks are missing from the report. A watched job's hosts come and go with its steps.
     pub(crate) fn is_left_out(&self, place: usize) -> bool {
         let covered = |end_ns: u64| end_ns.saturating_sub(self.header.start_ns) as f64;
         let (host, all) = (&self.hosts[place], covered(self.progress.time_ns));
@@ -377,7 +395,8 @@ impl AnalysisState {
             true => all,
             false => covered(host.progress.time_ns),
         };
-        own - (self.selection.gaps.missing_ns(place) as f64) < LEAST_COVERED * all
+        !self.is_watched()
+            && own - (self.selection.gaps.missing_ns(place) as f64) < LEAST_COVERED * all
     }
 
     /// The most by which two hosts' times can be off from each other.

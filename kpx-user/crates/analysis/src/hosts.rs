@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use kpx_records::wording::{self, plain};
 use serde::Serialize;
 
-use crate::fold::AnalysisState;
+use crate::fold::{AnalysisState, HostTotals};
 use crate::overhead::host_overhead;
 use crate::ranks::{RankTotals, by_host};
 use crate::time::{Times, seconds};
@@ -73,7 +73,26 @@ pub fn host_rows(
     traced.chain(lost).collect()
 }
 
+/// A watched job's recordings are open while it runs, and have gaps between its steps.
+fn watched_host_warnings(analysis: &AnalysisState) -> Option<String> {
+    let cut = analysis
+        .hosts
+        .iter()
+        .filter(|it| !it.progress.job_has_ended);
+    let names = Vec::from_iter(cut.map(HostTotals::name));
+    let why = "as the service stopped, its disk was full, or the job opted out";
+    (!names.is_empty() && !analysis.is_running()).then(|| {
+        format!(
+            "the recording of {} stops before the job's end, {why}",
+            names_text(&names)
+        )
+    })
+}
+
 pub fn host_warnings(analysis: &AnalysisState) -> Vec<String> {
+    if analysis.is_watched() {
+        return Vec::from_iter(watched_host_warnings(analysis));
+    }
     let mut by_reason = BTreeMap::<String, Vec<&str>>::new();
     for (name, reason) in &analysis.lost_hosts {
         by_reason

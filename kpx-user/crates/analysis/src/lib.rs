@@ -28,6 +28,7 @@ pub mod footprint;
 mod hosts;
 mod id_map;
 mod job;
+pub mod job_list;
 pub mod live;
 mod locks;
 pub mod memory;
@@ -55,6 +56,7 @@ mod site_key;
 mod site_totals;
 mod small_map;
 pub mod stages;
+pub mod stall;
 mod stats;
 #[cfg(test)]
 mod tests;

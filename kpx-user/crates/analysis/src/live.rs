@@ -37,6 +37,9 @@ pub struct Snapshot {
     /// Only while `LiveAnalysis::wants_reports` is set.
     #[serde(skip)]
     pub report: Option<Report>,
+    /// Summed over the working threads, with the kernel's work on files as `io`.
+    #[serde(skip)]
+    pub working_time_s: Times,
     /// In the order of the ranks.
     #[serde(skip)]
     samples: Vec<RankSamples>,
@@ -114,6 +117,7 @@ impl LiveAnalysis {
             calls: by_name(&ranks).into_iter().map(named).collect(),
             warnings: analysis.warnings.iter().cloned().collect(),
             report: self.wants_reports.then(|| self.report()),
+            working_time_s: Times::sum(&efficiency::working_times(&totals, &analysis.catalog)),
             samples: totals.iter().map(RankTotals::samples).collect(),
             ranks,
         }

@@ -1,9 +1,11 @@
 //! The working threads' times in each phase of the window, and the efficiencies that follow, so that a
 //! slow phase is not averaged away.
 
+use std::collections::BTreeMap;
+
 use crate::efficiency::{efficiency, times_with_files};
 use crate::fold::AnalysisState;
-use crate::phases::{Parts, add, parts, times};
+use crate::phases::{Parts, ThreadPhases, add, parts, times};
 use crate::ranks::RankTotals;
 use crate::stats::{ratio, total};
 use crate::time::{Times, seconds};
@@ -52,14 +54,23 @@ impl OverTime {
             spent: Vec::with_capacity(workers),
         }));
         for rank in ranks {
-            let processes = rank.process_by_thread();
-            let of_thread =
-                |tid: u32| (analysis.phases).of_thread(processes.get(&tid)?.record.id, tid);
+            // A thread is in the records of two processes if its watching was taken up again.
+            let mut by_tid = BTreeMap::<u32, Vec<&ThreadPhases>>::new();
+            for (&tid, phases) in rank
+                .processes
+                .iter()
+                .flat_map(|it| analysis.phases.of_process(it.record.id))
+            {
+                by_tid.entry(tid).or_default().push(phases);
+            }
             for (worker, totals) in rank.workers.iter().zip(rank.working_threads()) {
-                let threads = Vec::from_iter(worker.tids.iter().map(|&tid| of_thread(tid)));
+                let threads = Vec::from_iter(worker.tids.iter().map(|tid| by_tid.get(tid)));
                 let whole = totals.times(catalog);
                 let mut spent = Vec::from_iter(spans.iter().map(|&(bin, span)| {
-                    let in_bin = |place: usize| Some(times(threads[place]?.in_bin(bin)?));
+                    let in_bin = |place: usize| {
+                        let all = threads[place]?.iter().filter_map(|it| it.in_bin(bin));
+                        all.map(times).reduce(|sum, more| Times::sum(&[sum, more]))
+                    };
                     parts(
                         &worker
                             .times_in(span.seconds(), &whole, |it| in_bin(it).unwrap_or_default()),

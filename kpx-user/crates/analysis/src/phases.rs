@@ -153,8 +153,9 @@ impl Phases {
         }
     }
 
-    pub fn of_thread(&self, process: u32, tid: u32) -> Option<&ThreadPhases> {
-        self.threads.get(&process)?.get(&tid)
+    /// By tid.
+    pub fn of_process(&self, process: u32) -> impl Iterator<Item = (&u32, &ThreadPhases)> {
+        self.threads.get(&process).into_iter().flatten()
     }
 
     fn take_mark(&mut self, mark: &Mark) {

@@ -45,7 +45,7 @@ pub struct RankTotals<'a> {
     /// What the efficiencies are about: the working threads, of which those that replace each other are one.
     pub workers: Vec<Worker>,
     /// Its processes replace each other.
-    is_chain: bool,
+    pub is_chain: bool,
 }
 
 pub(crate) struct RankSamples {
@@ -163,34 +163,38 @@ impl<'a> RankTotals<'a> {
 }
 
 pub fn ranks(analysis: &AnalysisState) -> (Vec<RankTotals<'_>>, Window) {
-    let (tree, is_attach) = (tree(analysis), !analysis.header.launched);
+    let (tree, is_attach) = (
+        tree(analysis),
+        !analysis.header.launched && !analysis.is_watched(),
+    );
     let is_mpi_job = with_mpi::is_mpi_job(&tree);
     let mut all = match is_mpi_job {
         true => Vec::new(),
         false => without_mpi::ranks(&tree, is_attach),
     };
     if all.is_empty() {
-        all = with_mpi::ranks(&tree);
+        all = with_mpi::ranks(&tree, analysis.is_watched());
     }
     if all.is_empty() {
         all = without_mpi::idle_ranks(&tree, is_attach);
     }
     all.retain(|members| !analysis.is_left_out(tree[members.lead].process.host));
-    let bounding = all.iter().flat_map(|members| match is_mpi_job {
-        true => std::slice::from_ref(&members.lead),
-        false => &members.all,
-    });
+    let bounding = all
+        .iter()
+        .flat_map(|members| match is_mpi_job && !members.is_chain {
+            true => std::slice::from_ref(&members.lead),
+            false => &members.all,
+        });
     let window = common_window(
         &Vec::from_iter(bounding.map(|&it| tree[it].process)),
         analysis,
     );
 
     let mut threads = Vec::from_iter(all.iter().map(|members| {
-        let has_peers = if is_mpi_job {
-            members.all.len()
-        } else {
-            all.len()
-        } > 1;
+        let has_peers = match is_mpi_job {
+            true => members.all.len() > 1 && !members.is_chain,
+            false => all.len() > 1,
+        };
         clipped_threads(members, &tree, has_peers, window)
     }));
     let own_queueing = own_queueing(threads.iter().flat_map(Threads::values).map(Box::as_ref));

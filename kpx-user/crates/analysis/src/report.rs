@@ -22,7 +22,7 @@ use crate::waits::results::WaitReport;
 
 pub use crate::efficiency::{Efficiency, Factors, Grade};
 pub use crate::estimate::{CallEstimate, Estimate, TrafficEstimate};
-pub use crate::job::Job;
+pub use crate::job::{Job, JobState, WatchedJob};
 pub use crate::overhead::Overhead;
 pub use crate::probe_coverage::ProbedSpan;
 pub use crate::site_totals::CallTotals;
@@ -85,8 +85,12 @@ pub struct Report {
 }
 
 impl Report {
+    pub(crate) fn is_long_enough(&self) -> bool {
+        self.elapsed_s >= SHORTEST_WINDOW_S
+    }
+
     pub fn why_no_finding(&self) -> &'static str {
-        if self.elapsed_s < SHORTEST_WINDOW_S {
+        if !self.is_long_enough() {
             "the window is too short to judge"
         } else if self.job.gpu.is_some() {
             "what the CPUs wait for may be the GPU"
@@ -194,7 +198,7 @@ impl FindingKind {
     }
 }
 
-#[derive(Serialize)]
+#[derive(Clone, Serialize)]
 pub struct Finding {
     pub kind: FindingKind,
     pub cost_s: f64,

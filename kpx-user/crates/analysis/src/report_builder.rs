@@ -9,7 +9,7 @@ use crate::calls::{RankCalls, ShedCalls, call_sites};
 use crate::efficiency::{self, split_hybrid};
 use crate::files::{self, FileGroups};
 use crate::findings::{self, FindingInputs, Findings};
-use crate::fold::{AnalysisState, HostTotals};
+use crate::fold::AnalysisState;
 use crate::job::Job;
 use crate::overhead::overhead;
 use crate::profile::{CounterTotal, add_instructions, call_tree, profile};
@@ -67,8 +67,7 @@ pub fn build_report(analysis: &AnalysisState) -> Report {
         locks::locks(&totals, catalog, window),
         network::network(&totals, &analysis.coverage),
     );
-    let complete =
-        analysis.lost_hosts.is_empty() && analysis.hosts.iter().all(HostTotals::is_complete);
+
     let overhead = overhead(analysis, &totals, window);
     let mut report = Report {
         schema: SCHEMA,
@@ -78,7 +77,7 @@ pub fn build_report(analysis: &AnalysisState) -> Report {
             .unwrap_or_default(),
         elapsed_s: window.seconds(),
         start_unix_s: start_unix_s(analysis, window),
-        complete,
+        complete: analysis.is_complete(),
         whole_run: !totals.is_empty()
             && totals.iter().all(RankTotals::is_whole)
             && analysis.selection.keeps_all(),

@@ -34,9 +34,9 @@ pub fn recorded_objects(analysis: &AnalysisState) -> Vec<RecordedObject<'_>> {
     objects
 }
 
-/// Whether some host's recording ends before its tracer had named the code.
+/// Whether some host's recording may end before its tracer had named the code. `watch` names only a long job's.
 pub fn awaits_names(analysis: &AnalysisState) -> bool {
-    !analysis.hosts.iter().all(|host| host.is_complete())
+    analysis.is_watched() || !analysis.hosts.iter().all(|host| host.is_complete())
 }
 
 /// No total depends on a name, so names may come after the last record.

@@ -141,7 +141,9 @@ pub fn add_to(
         efficiency_over_time,
     };
     let losses = losses(waits, &ranks, &splits, window, is_replayed);
-    add_efficiencies(report, &ranks, &losses);
+    if !analysis.is_watched() {
+        add_efficiencies(report, &ranks, &losses);
+    }
     let traffic_seen = if traffic::is_counted(totals) {
         1.0
     } else {

@@ -18,7 +18,7 @@ pub fn of_recording(
     ranks: &[RankTotals],
 ) -> Vec<String> {
     let mut warnings = hosts::host_warnings(analysis);
-    warnings.extend(lack_of_rights(analysis, ranks));
+    warnings.extend(lack_of_rights(analysis, ranks).filter(|_| !analysis.is_watched()));
     warnings.extend(analysis.warnings.iter().cloned());
     if overhead.lost_events > 0 {
         let lost = wording::count(overhead.lost_events);
@@ -77,7 +77,8 @@ fn lack_of_rights(analysis: &AnalysisState, ranks: &[RankTotals]) -> Option<Stri
 pub fn of_ranks(report: &Report, totals: &[RankTotals]) -> impl Iterator<Item = String> + use<> {
     [
         numbers(totals),
-        forked_workers(report, totals),
+        forked_workers(report, totals).filter(|_| report.job.watched.is_none()),
+        steps(report, totals),
         no_calls(report, totals),
     ]
     .into_iter()
@@ -87,10 +88,39 @@ pub fn of_ranks(report: &Report, totals: &[RankTotals]) -> impl Iterator<Item = 
 fn numbers(ranks: &[RankTotals]) -> Option<String> {
     let spawned = ranks.iter().filter(|it| it.world > 0).count();
     if BTreeSet::from_iter(ranks.iter().map(|it| (it.world, it.number))).len() < ranks.len() {
-        Some("some ranks share a number, so the trace holds more than one MPI job; trace one at a time".to_owned())
+        let cure = if ranks[0].host.header.job.is_some() {
+            ""
+        } else {
+            "; trace one at a time"
+        };
+        Some(format!(
+            "some ranks share a number, so the trace holds more than one MPI job{cure}"
+        ))
     } else {
         (spawned > 0).then(|| format!("{spawned} of the ranks were spawned, and have numbers of their own; only the tables of ranks and messages tell them apart, as WORLD:RANK"))
     }
+}
+
+/// Of a watched job. A restart of the service gives a process another record, but not another pid.
+fn steps(report: &Report, ranks: &[RankTotals]) -> Option<String> {
+    report.job.watched.as_ref()?;
+    if ranks.is_empty() || !report.is_long_enough() {
+        return Some("the job, or each of its steps, was too short to sample; `kpx-trace -- COMMAND` traces a run from its start".to_owned());
+    }
+    let steps = |rank: &RankTotals| {
+        let with_mpi = rank.processes.iter().filter(|it| it.record.mpi.is_some());
+        BTreeSet::from_iter(with_mpi.map(|it| it.record.pid)).len()
+    };
+    let most = ranks
+        .iter()
+        .filter(|it| it.is_chain)
+        .map(steps)
+        .max()
+        .filter(|&it| it > 1)?;
+    Some(format!(
+        "the job ran {} MPI programs in turn, and each rank here is the sum of those with its number; other work between them counts as lost",
+        wording::count(most as u64)
+    ))
 }
 
 /// The user named one process, and gets a report on others.

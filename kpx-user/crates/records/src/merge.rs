@@ -8,6 +8,7 @@ mod ids;
 mod pipeline;
 mod prescan;
 mod times;
+mod watched;
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -21,7 +22,7 @@ use self::pipeline::{Outlet, pipeline};
 use self::prescan::Prescan;
 pub use self::times::translate_times;
 use crate::reader::Reader;
-use crate::{Content, Header, Progress, Warning, parallel};
+use crate::{Content, Gap, Header, Progress, Warning, parallel};
 
 /// Hosts that write at other moments of a second are still kept within a `Progress` of each other.
 const LEAST_ROUND_NS: u64 = 250_000_000;
@@ -93,6 +94,9 @@ struct HostStream<'a> {
     mapping: ClockMapping,
     ids: ids::HostIds,
     progress: Progress,
+    /// The host's further files, and its last `Progress` in those before this one.
+    later: std::vec::IntoIter<(&'a Path, ClockMapping)>,
+    earlier: Progress,
 }
 
 /// Each item is only lent to `take`, which moves out of it what it wants to keep.
@@ -118,13 +122,15 @@ pub fn only_host(source: impl Read + Send, take: impl FnMut(&mut MergedItem)) ->
 
 fn decode(paths: &[PathBuf], outlet: &mut Outlet) -> Result<()> {
     let ClockAlignment {
-        mappings,
+        hosts,
         were_compared,
         round_ns,
-    } = align(paths)?;
+    } = watched::align(paths)?.map_or_else(|| align(paths), Ok)?;
     let mut streams = Vec::new();
     let mut common_header: Option<Header> = None;
-    for (path, mapping) in paths.iter().zip(mappings) {
+    for files in hosts {
+        let mut later = files.into_iter();
+        let (path, mapping) = later.next().context("no recordings")?;
         let reader = Reader::open(open(path)?).map_err(unreadable(path))?;
         let header = Header {
             start_ns: mapping.map(reader.header.start_ns),
@@ -147,6 +153,8 @@ fn decode(paths: &[PathBuf], outlet: &mut Outlet) -> Result<()> {
                 mapping,
                 ids: ids::HostIds::default(),
                 progress: Progress::default(),
+                later,
+                earlier: Progress::default(),
             },
         ));
     }
@@ -205,6 +213,38 @@ fn decode(paths: &[PathBuf], outlet: &mut Outlet) -> Result<()> {
 }
 
 impl HostStream<'_> {
+    /// On the common clock. The time between two of the host's files is a gap.
+    fn next_record(&mut self, host: usize, outlet: &mut Outlet) -> Result<Option<Content>> {
+        loop {
+            let record = self.reader.next_record_reusing(&mut outlet.spare_intervals);
+            if let Some(mut record) = record.map_err(unreadable(self.path))? {
+                translate_times(&mut record, &|it| self.mapping.map(it));
+                return Ok(Some(record));
+            }
+            let Some((path, mapping)) = self.later.next() else {
+                return Ok(None);
+            };
+            let reader = Reader::open(open(path)?).map_err(unreadable(path))?;
+            let (from_ns, start_ns) = (self.progress.time_ns, mapping.map(reader.header.start_ns));
+            let (own, theirs) = (&self.reader.header, &reader.header);
+            if start_ns < from_ns
+                || theirs.sample_period_ns != own.sample_period_ns
+                || theirs.call_names != own.call_names
+            {
+                let text = format!(
+                    "{} is left out, as it overlaps its host's file before, or another version of kpx made it; report on it alone",
+                    path.display()
+                );
+                outlet.put(MergedItem::Common(Content::Warning(Warning { text })));
+                continue;
+            }
+            for to_ns in [None, Some(start_ns)] {
+                outlet.put(MergedItem::Of(host, Content::Gap(Gap { from_ns, to_ns })));
+            }
+            (self.path, self.reader, self.mapping) = (path, reader, mapping);
+            (self.ids, self.earlier) = (ids::HostIds::default(), self.progress);
+        }
+    }
     /// Reads up to the first `Progress` from a time on.
     fn advance(
         &mut self,
@@ -213,15 +253,16 @@ impl HostStream<'_> {
         merged: &mut MergedState,
         outlet: &mut Outlet,
     ) -> Result<()> {
-        while let Some(mut record) = self
-            .reader
-            .next_record_reusing(&mut outlet.spare_intervals)
-            .map_err(unreadable(self.path))?
-        {
-            translate_times(&mut record, &|it| self.mapping.map(it));
+        while let Some(mut record) = self.next_record(host, outlet)? {
             let mut is_there = false;
             match &mut record {
                 Content::Progress(progress) => {
+                    progress.collector_cpu_ns = progress
+                        .collector_cpu_ns
+                        .saturating_add(self.earlier.collector_cpu_ns);
+                    progress.blind_collector_ns = progress
+                        .blind_collector_ns
+                        .saturating_add(self.earlier.blind_collector_ns);
                     self.progress = *progress;
                     merged.gaps.add(host, progress);
                     is_there = progress.time_ns >= target_ns && !progress.finished;
@@ -244,15 +285,15 @@ impl HostStream<'_> {
     }
 }
 
-struct ClockAlignment {
-    /// From each recording's clock to the first one's.
-    mappings: Vec<ClockMapping>,
+struct ClockAlignment<'a> {
+    /// Each host's files in their order, with the mapping from each one's clock to the first one's.
+    hosts: Vec<Vec<(&'a Path, ClockMapping)>>,
     were_compared: bool,
     round_ns: u64,
 }
 
 /// Also checks that the recordings belong together.
-fn align(paths: &[PathBuf]) -> Result<ClockAlignment> {
+fn align(paths: &[PathBuf]) -> Result<ClockAlignment<'_>> {
     let prescan = |path: &PathBuf| Prescan::of(open(path)?).map_err(unreadable(path));
     // A few at a time, since one may hold many spans.
     let mut prescans = (paths.chunks(PRESCANS_AT_ONCE))
@@ -314,8 +355,9 @@ fn align(paths: &[PathBuf]) -> Result<ClockAlignment> {
     } else {
         LONG_ROUND_NS
     };
+    let files = paths.iter().map(PathBuf::as_path).zip(mappings);
     Ok(ClockAlignment {
-        mappings,
+        hosts: files.map(|it| vec![it]).collect(),
         were_compared,
         round_ns,
     })

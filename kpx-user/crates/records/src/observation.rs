@@ -140,3 +140,19 @@ impl Observation {
         }
     }
 }
+
+/// What a host tells of a watched job whose ranks there have all stood still. Times are since the Unix epoch.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct StallNote {
+    /// Since when no sample has shown progress, and from when to when no call has returned.
+    pub quiet_s: f64,
+    pub from_s: f64,
+    /// It is the file's time, so that the note is written only once.
+    #[serde(skip)]
+    pub to_s: f64,
+    /// How long a deadlock has to last.
+    pub patience_s: f64,
+    /// Of the whole job, if its launcher says.
+    pub world_ranks: Option<u32>,
+    pub ranks: Vec<(Observation, Option<Wait>)>,
+}

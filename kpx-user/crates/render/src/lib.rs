@@ -10,6 +10,7 @@ mod document;
 pub mod export;
 mod html;
 mod inputs;
+pub mod jobs;
 pub mod live;
 pub mod predict;
 pub mod predict_ranks;

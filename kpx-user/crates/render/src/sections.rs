@@ -19,6 +19,7 @@ pub mod profile;
 pub mod ranks;
 mod source;
 mod stages;
+mod stall;
 pub mod summary;
 mod system;
 mod timeline;
@@ -30,6 +31,7 @@ use crate::inputs::SectionInputs;
 
 pub const SECTIONS: &[fn(SectionInputs) -> Option<Section>] = &[
     summary::section,
+    stall::section,
     call_tree::section,
     ranks::section,
     phases::section,

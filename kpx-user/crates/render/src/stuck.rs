@@ -14,10 +14,14 @@ use crate::document::{Block, Document};
 const MOST_SHOWN: usize = 8;
 
 pub fn document(verdict: &DeadlockReport) -> Document {
+    Vec::from_iter(lines(verdict).into_iter().map(Block::line)).into()
+}
+
+pub fn lines(verdict: &DeadlockReport) -> Vec<String> {
     let mut lines = vec![headline(verdict)];
     if lacks_mpi(verdict) {
         lines.extend([String::new()].into_iter().chain(processes::lines(verdict)));
-        return Vec::from_iter(lines.into_iter().map(Block::line)).into();
+        return lines;
     }
     for cycle in verdict.cycles.iter().take(MOST_SHOWN) {
         lines.push(format!("Cycle: {}", steps(cycle)));
@@ -47,7 +51,7 @@ pub fn document(verdict: &DeadlockReport) -> Document {
     for warning in &verdict.warnings {
         lines.push(format!("Warning: {warning}."));
     }
-    Vec::from_iter(lines.into_iter().map(Block::line)).into()
+    lines
 }
 
 fn lacks_mpi(verdict: &DeadlockReport) -> bool {

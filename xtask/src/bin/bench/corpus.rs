@@ -53,6 +53,10 @@ const CASES: [(Case, Answer); 17] = {
     ]
 };
 
+pub fn cases() -> impl Iterator<Item = Case> {
+    CASES.into_iter().map(|it| it.0)
+}
+
 /// What is kept of a run.
 struct Run {
     elapsed_s: f64,

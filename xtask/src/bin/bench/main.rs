@@ -34,6 +34,7 @@ mod slowdown;
 mod soak;
 mod table;
 mod threads;
+mod watch;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -155,6 +156,12 @@ enum Benchmark {
     Soak,
     /// Memory over a trace of 20 minutes; runs only if named
     LongTrace,
+    /// The service's CPU time and memory with no job
+    WatchIdle,
+    /// The service's findings and alarms on seven real programs
+    WatchCorpus,
+    /// Slowdown, and the service's CPU time and memory, over 30 minutes and 200 jobs; runs only if named
+    WatchStream,
 }
 
 impl Benchmark {
@@ -210,6 +217,9 @@ impl Benchmark {
             Self::Crowd => threads::crowd(),
             Self::Soak => soak::attach_cycles(),
             Self::LongTrace => soak::long_trace(),
+            Self::WatchIdle => watch::idle(),
+            Self::WatchCorpus => watch::real_programs(),
+            Self::WatchStream => watch::stream(),
         }
     }
 }
@@ -252,7 +262,7 @@ fn main() -> ExitCode {
     } = Options::parse();
     if names.is_empty() {
         names = Benchmark::value_variants().to_vec();
-        names.retain(|name| !matches!(name, Benchmark::LongTrace));
+        names.retain(|name| !matches!(name, Benchmark::LongTrace | Benchmark::WatchStream));
     }
     describe_host();
     for benchmark in names {

@@ -25,9 +25,11 @@ mod sharing;
 mod slow_host;
 mod slow_library;
 mod small_messages;
+mod stuck;
 mod tcp_within_host;
 mod thread_imbalance;
 mod untraced_ranks;
+mod unused_cores;
 
 use super::candidate::Candidate;
 use super::inputs::FindingInputs;
@@ -37,6 +39,8 @@ type Detector = for<'a> fn(&'a FindingInputs) -> Vec<Candidate<'a>>;
 
 /// Of two that cost as much, or want the same time, the earlier comes first.
 pub const DETECTORS: &[Detector] = &[
+    stuck::detect,
+    unused_cores::detect,
     files::detect,
     slow_host::detect,
     load_imbalance::detect,

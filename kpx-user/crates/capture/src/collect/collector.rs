@@ -10,7 +10,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use kpx_records::calls::{CALLS, ProbeId};
+use kpx_records::calls::ProbeId;
 use kpx_records::{Content, Header, KernelSource, Progress, RecordSink};
 use nix::time::ClockId;
 
@@ -25,7 +25,7 @@ use super::process_table::ProcessTable;
 use super::scanner::LibraryScanner;
 use super::settings::TraceSettings;
 use super::sizing::Sizing;
-use super::writer::RecordWriter;
+use super::writer::{RecordWriter, header};
 use super::{brief_tasks, host, usage};
 use crate::job::discovery;
 use crate::lease;
@@ -34,7 +34,6 @@ use crate::probes::loader::{Probes, online_cpus};
 use crate::probes::paces::paces;
 use crate::probes::timers;
 use crate::recorder::clock::TickClock;
-use crate::runtimes::mpi::UNNAMED_CALL;
 
 /// The turns of the event pump after which signals and ticks get theirs.
 const MOST_TURNS: usize = 50;
@@ -81,7 +80,6 @@ impl Collector {
         let memory = (request.memory).then(|| MemorySources::new(budget, &host.cpus, classic));
         let (memory, memory_context) = memory.transpose()?.unzip();
         (table.memory, table.budget) = (memory_context, budget);
-        let call_names = CALLS.iter().map(|call| call.name.clone());
         Ok(Self {
             pump: EventPump::new(kernel, clock),
             table,
@@ -92,11 +90,6 @@ impl Collector {
             memory,
             out,
             header: Header {
-                format: kpx_records::FORMAT,
-                tracer_version: env!("CARGO_PKG_VERSION").to_owned(),
-                host: Some(host),
-                call_names: call_names.chain([UNNAMED_CALL.to_owned()]).collect(),
-                budget,
                 follows_pcontrol: request.pcontrol,
                 call_cost_ns: if source == KernelSource::Probes {
                     costs.call.total_ns()
@@ -105,7 +98,7 @@ impl Collector {
                 },
                 kernel_source: source.into(),
                 sees_files: source == KernelSource::Probes,
-                ..Header::default()
+                ..header(host, budget)
             },
             gaps: Default::default(),
             recorders,

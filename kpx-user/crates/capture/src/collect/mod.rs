@@ -33,6 +33,7 @@ mod process_table;
 mod regions;
 mod residency;
 mod sample_rate;
+pub mod sampler;
 mod scanner;
 mod schedstat;
 mod scripts;

@@ -112,6 +112,19 @@ impl OffCpuTracker {
         self.record_queueing(idle.or(last).or(first), queued_ns - queued_ns / 2, account);
     }
 
+    /// Without the scheduler's events: the account's latest time blocked was in so many such waits.
+    pub fn add_waits(&mut self, block: Block, count: u64, account: &mut ThreadTimeAccount) {
+        (self.block, self.uncounted) = (block, false);
+        self.record_wait(account);
+        self.blocks.entry(block).and_modify(|it| it.1 += count);
+    }
+
+    /// The same for what the kernel's totals and the samples tell.
+    pub fn add_switches(&mut self, switches: u64, migrations: u64) {
+        self.switches += switches;
+        self.migrations += migrations;
+    }
+
     /// For when switches go unseen.
     pub fn lose_track(&mut self) {
         (self.last_cpu, self.preemptor, self.release) = (None, None, None);

@@ -176,6 +176,10 @@ impl WatchedProcess {
         self.regions.are_forks_shed = shedding.shed().any(ProbeId::is_fork);
     }
 
+    pub fn interval_from_ns(&self) -> u64 {
+        self.interval.from_ns
+    }
+
     /// Discards the time before the trace's start.
     pub fn begin(&mut self, start_ns: u64) {
         self.interval.from_ns = start_ns;

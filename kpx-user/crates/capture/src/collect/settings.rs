@@ -3,7 +3,7 @@
 use crate::probes::Feature;
 
 /// How to trace.
-#[derive(Clone, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Default, serde::Serialize, serde::Deserialize)]
 pub struct TraceSettings {
     /// A fraction of the run time; `None` never sheds a probe.
     pub budget: Option<f64>,

@@ -41,7 +41,7 @@ pub struct WatchedThread {
     samples: BTreeMap<(u32, Team), [u32; 2]>,
     skipped_samples: u32,
     blind_samples: u32,
-    blind_totals: Option<BlindTotals>,
+    pub blind_totals: Option<BlindTotals>,
     /// By use and stack: the calls, their bytes and the samples.
     files: FxHashMap<(FileAccess, u32), [u64; 3]>,
     /// By leaf frame.

@@ -185,6 +185,26 @@ impl ThreadTimeAccount {
         self.pay_from_outside(cost_ns);
     }
 
+    /// Without the scheduler's events: records the next so much time under this state.
+    pub fn spend(&mut self, cpu: CpuState, length_ns: u64) {
+        self.cpu = cpu;
+        self.advance(self.since_ns + length_ns);
+    }
+
+    /// The same for running, of which timers took so much in interrupts and in switches.
+    pub fn run(&mut self, length_ns: u64, sampling_ns: u64, switching_ns: u64) {
+        self.spend(CpuState::Running, length_ns);
+        let times = &mut self.times;
+        for (part, cost_ns) in [
+            (&mut times.sampling_ns, sampling_ns),
+            (&mut times.scheduler_ns, switching_ns),
+        ] {
+            let paid_ns = cost_ns.min(times.running_outside_ns);
+            (*part, times.running_outside_ns) =
+                (*part + paid_ns, times.running_outside_ns - paid_ns);
+        }
+    }
+
     /// Leaves the time up to here unrecorded, and takes the thread to run.
     pub fn skip_to(&mut self, time_ns: u64) {
         self.since_ns = self.since_ns.max(time_ns);

@@ -4,12 +4,27 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use kpx_binary::objects::Object;
-use kpx_records::{Content, Frame, Progress, RecordSink, Warning};
+use kpx_records::calls::CALLS;
+use kpx_records::{Content, Frame, Header, Host, Progress, RecordSink, Warning};
 use rustc_hash::FxHashSet;
 
 use super::file_table::FileTable;
 use super::locations::{LocationTable, SymbolDetail};
 use super::sink::DeferredSink;
+use crate::runtimes::mpi::UNNAMED_CALL;
+
+/// What every trace's header has.
+pub fn header(host: Host, budget: Option<f64>) -> Header {
+    let call_names = CALLS.iter().map(|call| call.name.clone());
+    Header {
+        format: kpx_records::FORMAT,
+        tracer_version: env!("CARGO_PKG_VERSION").to_owned(),
+        host: Some(host),
+        call_names: call_names.chain([UNNAMED_CALL.to_owned()]).collect(),
+        budget,
+        ..Header::default()
+    }
+}
 
 pub struct RecordWriter {
     pub sink: DeferredSink,

@@ -89,11 +89,26 @@ impl RankInspector {
     }
 }
 
+/// The breakpoints that an observation leaves on the return addresses of the calls that did not return.
+pub struct PendingReturns(Vec<ProgressCheck>);
+
+impl PendingReturns {
+    pub fn has_any_returned(&self) -> bool {
+        self.0
+            .iter()
+            .any(|it| it.returns().is_some_and(|count| count > 0))
+    }
+}
+
 /// Watches the ranks for about `duration`.
-pub fn observe(
+pub fn observe(ranks: &RankInspector, duration: Duration) -> Result<Vec<Observation>> {
+    Ok(observe_and_follow(ranks, duration)?.0)
+}
+
+pub fn observe_and_follow(
     RankInspector(ranks): &RankInspector,
     duration: Duration,
-) -> Result<Vec<Observation>> {
+) -> Result<(Vec<Observation>, PendingReturns)> {
     let mut owners = Vec::new();
     let mut threads = Vec::new();
     for process in ranks.values() {
@@ -170,7 +185,10 @@ pub fn observe(
         }
         seen
     };
-    Ok(ranks.iter().map(conclude).collect())
+    let observations = ranks.iter().map(conclude).collect();
+    checks.retain(|it| it.conclude().0 == State::Blocked);
+    checks.iter_mut().for_each(|it| it.inside.clear());
+    Ok((observations, PendingReturns(checks)))
 }
 
 fn task_of(thread: &InspectedThread) -> Option<procfs::process::Task> {

@@ -75,12 +75,13 @@ impl ProgressCheck {
         self.is_active || !self.inside.is_empty()
     }
 
+    /// Whether the call has returned, as 0 or 1; `None` without a breakpoint.
+    pub fn returns(&self) -> Option<u64> {
+        Some(self.return_breakpoint.as_ref()?.stat().ok()?.count)
+    }
+
     pub fn conclude(&self) -> (State, Option<&ThreadStack>, Option<MpiFrame>) {
-        let returns = self
-            .return_breakpoint
-            .as_ref()
-            .and_then(|return_breakpoint| return_breakpoint.stat().ok())
-            .map(|stat| stat.count);
+        let returns = self.returns();
         let has_moved =
             self.has_moved || self.looks_outside > 0 || returns.is_some_and(|count| count > 0);
         match (self.inside.last(), &self.outside) {

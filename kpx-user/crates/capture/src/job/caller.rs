@@ -42,6 +42,18 @@ fn ask(tool: &str, arguments: &[&str]) -> String {
     String::from_utf8_lossy(&answer.map(|it| it.stdout).unwrap_or_default()).into_owned()
 }
 
+/// Its number, if the user database does not know it.
+pub fn user_name(uid: u32) -> String {
+    let entry = passwd_entry(uid);
+    entry
+        .split_once(':')
+        .map_or_else(|| uid.to_string(), |it| it.0.to_owned())
+}
+
+fn passwd_entry(uid: u32) -> String {
+    ask("/usr/bin/getent", &["passwd", &uid.to_string()])
+}
+
 impl SudoUser {
     /// `None` unless kpx runs as root through sudo.
     pub fn find() -> Option<&'static Self> {
@@ -50,7 +62,7 @@ impl SudoUser {
     }
 
     fn look_up(uid: u32) -> Self {
-        let entry = ask("/usr/bin/getent", &["passwd", &uid.to_string()]);
+        let entry = passwd_entry(uid);
         let (account, own_gid) = match entry.split(':').collect::<Vec<_>>()[..] {
             [name, _, _, gid, _, home, ..] => {
                 let (name, home) = (name.to_owned(), home.to_owned());

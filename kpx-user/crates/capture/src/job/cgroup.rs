@@ -1,9 +1,11 @@
-//! What a process's control group says about its CPU quota and its memory limit.
+//! What a process's control group says about its CPU quota, its memory limit and its Slurm job.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 use kpx_records::wording::bytes;
+use procfs::ProcessCGroup;
 use procfs::process::Process;
 
 /// What a tracer takes with its probes and rings, and more for each rank.
@@ -65,17 +67,38 @@ pub fn has_been_throttled(pid: u32) -> bool {
     })
 }
 
+/// The job in whose group Slurm has put a process. Only root can make such a group.
+pub fn slurm_job(process: &Process) -> Option<u64> {
+    process.cgroups().ok()?.0.into_iter().find_map(|group| {
+        let (id, pathname) = slurm_group(&group.pathname)?;
+        let (_, folder) = locate(&ProcessCGroup { pathname, ..group })?;
+        (folder.metadata().ok()?.uid() == 0).then_some(id)
+    })
+}
+
+/// The job's id and its group. Version 1 has `/slurm/uid_U/job_J/…`, and version 2 `…/slurmstepd.scope/job_J/…`.
+fn slurm_group(path: &str) -> Option<(u64, String)> {
+    let (above, below) = path
+        .split_once("/job_")
+        .filter(|it| it.0.contains("slurm"))?;
+    let id = below.split('/').next()?;
+    Some((id.parse().ok()?, format!("{above}/job_{id}")))
+}
+
 /// Where the hierarchy with a controller is mounted, and the process's folder in it.
 fn group(pid: u32, controller: &str) -> Option<(PathBuf, PathBuf)> {
     let groups = Process::new(pid as i32).ok()?.cgroups().ok()?.0;
     let version_1 = groups
         .iter()
         .find(|it| it.controllers.iter().any(|it| it == controller));
-    let group = version_1.or_else(|| groups.iter().find(|it| it.hierarchy == 0))?;
+    locate(version_1.or_else(|| groups.iter().find(|it| it.hierarchy == 0))?)
+}
+
+fn locate(group: &ProcessCGroup) -> Option<(PathBuf, PathBuf)> {
     let mounts = Process::myself().ok()?.mountinfo().ok()?;
     mounts.into_iter().find_map(|mount| {
-        let fits = match version_1 {
-            Some(_) => mount.fs_type == "cgroup" && mount.super_options.contains_key(controller),
+        let fits = match group.controllers.first() {
+            Some(it) => mount.fs_type == "cgroup" && mount.super_options.contains_key(it),
             None => mount.fs_type == "cgroup2",
         };
         let below = group.pathname.strip_prefix(&mount.root).filter(|_| fits)?;

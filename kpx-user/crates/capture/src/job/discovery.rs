@@ -2,10 +2,13 @@
 
 use std::collections::BTreeSet;
 use std::os::unix::fs::MetadataExt;
+use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
 use kpx_binary::objects::Object;
-use procfs::process::{Process, StatFlags, all_processes};
+use kpx_binary::process::live_thread;
+use nix::time::ClockId;
+use procfs::process::{Process, Stat, StatFlags, all_processes};
 use rustc_hash::FxHashMap;
 
 use super::identity::RankIdentity;
@@ -33,10 +36,32 @@ pub fn process_of(pid: u32) -> Result<u32> {
     Ok(pid)
 }
 
-/// A zombie's other threads may still run.
-pub(crate) fn is_alive(pid: u32) -> bool {
+pub fn is_alive(pid: u32) -> bool {
     let stat = Process::new(pid as i32).and_then(|process| process.stat());
-    stat.is_ok_and(|stat| !matches!(stat.state, 'Z' | 'X') || stat.num_threads > 1)
+    stat.is_ok_and(|stat| is_running(&stat))
+}
+
+/// A zombie's other threads may still run.
+pub fn is_running(stat: &Stat) -> bool {
+    !matches!(stat.state, 'Z' | 'X') || stat.num_threads > 1
+}
+
+/// Of the clock in which /proc counts.
+pub(crate) fn nanoseconds(ticks: u64) -> u64 {
+    ticks * (1_000_000_000 / procfs::ticks_per_second())
+}
+
+pub fn age_ns(stat: &Stat) -> u64 {
+    let since_boot = ClockId::CLOCK_BOOTTIME
+        .now()
+        .map_or(Duration::ZERO, Duration::from);
+    (since_boot.as_nanos() as u64).saturating_sub(nanoseconds(stat.starttime))
+}
+
+/// The user who may look into a process. That is root if it has changed its rights, as a setuid program has.
+pub fn owner(pid: u32) -> Option<u32> {
+    let environment = format!("/proc/{}/environ", live_thread(pid as i32));
+    Some(std::fs::metadata(environment).ok()?.uid())
 }
 
 /// The host's processes at one moment, without the tracer.

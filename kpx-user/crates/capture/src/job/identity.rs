@@ -64,6 +64,12 @@ impl RankIdentity {
         Self::from_variables(|name| environment.get(OsStr::new(name))?.to_str())
     }
 
+    /// A number that only the ranks of this launch have, on all its hosts. Open MPI draws one at random.
+    pub fn launch_key(&self) -> Option<u64> {
+        self.job
+            .filter(|_| self.rank_variable == Some(OPEN_MPI_RANK))
+    }
+
     /// Its number in `MPI_COMM_WORLD`.
     pub fn mpi_rank(&self) -> Option<u32> {
         self.world_rank

@@ -30,8 +30,7 @@ const TRIAL_SAMPLES: u32 = 24;
 const INTERRUPTION: Duration = Duration::from_nanos(700);
 /// A tracepoint has no trap, and does about a tenth of a probed call's work.
 const CALL_TO_TRACEPOINT: u64 = 10;
-/// Nor has perf's record of a switch, and it copies no stack.
-const SAMPLE_TO_SWITCH: u64 = 40;
+
 const LINK: u16 = 1;
 
 #[cfg(target_arch = "x86_64")]
@@ -133,19 +132,9 @@ pub fn measure_without_probes<T>(
     sample: Option<impl FnOnce(u64) -> std::io::Result<T>>,
 ) -> Result<ProbeCosts> {
     let sample_ns = sample.map(|start| time_samples(|_| Ok(start(TRIAL_PERIOD_NS)?)));
-    let sample_ns = u64::from(sample_ns.transpose()?.unwrap_or(0));
-    Ok(ProbeCosts {
-        call: CallCost::default(),
-        entry_ns: 0,
-        step_ns: 0,
-        sample_ns,
-        tracepoint_ns: sample_ns / SAMPLE_TO_SWITCH,
-        cold: ColdCacheModel {
-            warm_steps_ns: 1.0,
-            cold_steps_ns: 1.0,
-            ratio: 1.0,
-        },
-    })
+    Ok(ProbeCosts::of_samples(
+        sample_ns.transpose()?.unwrap_or(0).into(),
+    ))
 }
 
 fn link_trial_functions(probes: &mut Probes, function: ProbeId) -> Result<Vec<OwnedFd>> {

@@ -61,7 +61,25 @@ const EXEC_RUNS: u64 = 5;
 const FILE_NAME_RUNS: u64 = 3;
 const OTHER_CALLS_PER_RUN: u64 = 4;
 
+/// Perf's work at a switch takes no interrupt, and copies no stack.
+const SAMPLE_TO_SWITCH: u64 = 40;
+
 impl ProbeCosts {
+    /// For a tracer that has at most perf events.
+    pub fn of_samples(sample_ns: u64) -> Self {
+        Self {
+            call: CallCost::default(),
+            entry_ns: 0,
+            step_ns: 0,
+            sample_ns,
+            tracepoint_ns: sample_ns / SAMPLE_TO_SWITCH,
+            cold: ColdCacheModel {
+                warm_steps_ns: 1.0,
+                cold_steps_ns: 1.0,
+                ratio: 1.0,
+            },
+        }
+    }
     /// From the start of an announced thread or process to its end.
     pub fn life_ns(&self, is_process: bool) -> u64 {
         self.tracepoint_ns

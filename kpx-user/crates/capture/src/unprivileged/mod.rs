@@ -12,7 +12,9 @@ use anyhow::Result;
 use kpx_records::KernelSource;
 
 use self::perf_events::PerfEvents;
-pub use self::perf_events::{check_perf_events, sample_own_thread};
+pub use self::perf_events::{
+    STACK_BYTES, TimerSample, check_perf_events, sample_own_thread, sampling,
+};
 use self::tasks::TaskEvents;
 use self::waits::WaitSampler;
 

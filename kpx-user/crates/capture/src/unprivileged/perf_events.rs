@@ -22,9 +22,9 @@ use super::tasks::{TaskEvents, header, name_of};
 use crate::probes::loader::online_cpus;
 
 /// A sample always takes this much of the ring.
-const STACK_BYTES: u32 = 16 << 10;
-/// The frame pointer, the stack pointer and the instruction pointer.
-const REGISTERS: u64 = 0b111 << 6;
+pub const STACK_BYTES: u32 = 16 << 10;
+/// A system call's first argument, the frame pointer, the stack pointer and the instruction pointer.
+const REGISTERS: u64 = 0b1111 << 5;
 /// 2 to these powers of pages: what `perf_event_mlock_kb` allows for each CPU, and less for a second tracer.
 const RING_ORDERS: [u8; 3] = [7, 6, 5];
 const PAGE_BYTES: u32 = 4096;
@@ -40,6 +40,9 @@ mod record {
     /// In the header's flags: of an exec, or of a switch away.
     pub const EXEC_OR_OUT: u16 = 1 << 13;
     pub const PREEMPTED: u16 = 1 << 14;
+    /// And where the CPU was.
+    pub const MODES: u16 = 7;
+    pub const IN_KERNEL: u16 = 1;
     /// The thread, the time and the CPU, which begin a sample and end any other record.
     pub const ID_BYTES: usize = 24;
 }
@@ -59,7 +62,7 @@ fn options(with_kernel: bool) -> Opts {
     options
 }
 
-fn sampling(period_ns: u64, with_kernel: bool) -> Opts {
+pub fn sampling(period_ns: u64, with_kernel: bool) -> Opts {
     let mut options = Opts {
         sample_on: SampleOn::Count(period_ns),
         ..options(with_kernel)
@@ -200,8 +203,8 @@ impl PerfEvents {
         {
             while let Some(record) = records.lending_next() {
                 let bytes = record.as_raw().as_bytes();
-                if decode::<u32>(bytes) == record::SAMPLE {
-                    put_sample(bytes, events);
+                if let Some(TimerSample { sample, stack, .. }) = TimerSample::read(bytes) {
+                    events.put(&[bytes_of(&sample), &[0; RED_ZONE as usize], stack]);
                 } else if let Some(ids) = bytes.last_chunk::<{ record::ID_BYTES }>() {
                     places.push((
                         decode::<u64>(&ids[8..]),
@@ -235,26 +238,49 @@ fn header_from(kind: u16, ids: &[u8]) -> Header {
     }
 }
 
-fn put_sample(bytes: &[u8], events: &mut TaskEvents) -> Option<()> {
-    let (ids, rest) = bytes.get(8..)?.split_at_checked(record::ID_BYTES)?;
-    let (words, rest) = rest.split_at_checked(5 * 8)?;
-    let [_, frame_pointer, stack_pointer, instruction_pointer, _]: [u64; 5] = decode(words);
-    let stack = rest.get(..u64::from_ne_bytes(*rest.last_chunk()?) as usize)?;
-    let sample = Sample {
-        header: Header {
-            subject: 1,
-            ..header_from(kind::SAMPLE, ids)
-        },
-        instruction_pointer,
-        stack_pointer,
-        frame_pointer,
-        call: NO_CALL,
-        stack_bytes: (RED_ZONE as usize + stack.len()) as u32,
-        weight: 1,
-        ..Sample::zeroed()
-    };
-    events.put(&[bytes_of(&sample), &[0; RED_ZONE as usize], stack]);
-    Some(())
+pub struct TimerSample<'a> {
+    /// Its `stack_bytes` count the red zone, which perf does not copy.
+    pub sample: Sample,
+    pub stack: &'a [u8],
+    /// If the thread was in the kernel: what would be a system call's first argument.
+    pub argument: Option<u64>,
+}
+
+impl<'a> TimerSample<'a> {
+    /// `None` for any other record.
+    pub fn read(bytes: &'a [u8]) -> Option<Self> {
+        (decode::<u32>(bytes) == record::SAMPLE).then_some(())?;
+        let (ids, rest) = bytes.get(8..)?.split_at_checked(record::ID_BYTES)?;
+        let (words, rest) = rest.split_at_checked(6 * 8)?;
+        let [
+            _,
+            argument,
+            frame_pointer,
+            stack_pointer,
+            instruction_pointer,
+            _,
+        ]: [u64; 6] = decode(words);
+        let stack = rest.get(..u64::from_ne_bytes(*rest.last_chunk()?) as usize)?;
+        let sample = Sample {
+            header: Header {
+                subject: 1,
+                ..header_from(kind::SAMPLE, ids)
+            },
+            instruction_pointer,
+            stack_pointer,
+            frame_pointer,
+            call: NO_CALL,
+            stack_bytes: (RED_ZONE as usize + stack.len()) as u32,
+            weight: 1,
+            ..Sample::zeroed()
+        };
+        let is_in_kernel = decode::<u16>(&bytes[4..]) & record::MODES == record::IN_KERNEL;
+        Some(Self {
+            sample,
+            stack,
+            argument: is_in_kernel.then_some(argument),
+        })
+    }
 }
 
 /// Returns how many records it says were lost.

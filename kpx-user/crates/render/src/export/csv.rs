@@ -4,7 +4,8 @@ use std::io::Write;
 
 use anyhow::Result;
 use kpx_analysis::figure::ReportPart;
-use kpx_analysis::report::Report;
+use kpx_analysis::job_list::JobList;
+use kpx_analysis::report::{Method, Report};
 use kpx_records::wording::plain;
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -80,18 +81,47 @@ pub fn tables(report: &Report) -> Vec<CsvTable<'_>> {
 
 impl CsvTable<'_> {
     pub fn write(self, report: &Report, target: impl Write) -> Result<()> {
-        let mut writer = csv::Writer::from_writer(target);
-        let names = self.columns.split(' ').map(|it| it.replace('/', "_"));
-        writer.write_record(names.chain(["basis".to_owned()]))?;
-        let paths: Vec<_> = self.columns.split(' ').map(|it| format!("/{it}")).collect();
-        let basis = self.part.basis(report);
-        let basis = cell(&json!(basis.map(|it| it.method)));
-        for row in self.rows {
-            let cells = paths.iter().map(|it| row.pointer(it).map(cell));
-            writer.write_record(cells.map(Option::unwrap_or_default).chain([basis.clone()]))?;
-        }
-        Ok(writer.flush()?)
+        let basis = json!(self.part.basis(report).map(|it| it.method));
+        write_rows(&self.columns, self.rows, &basis, target)
     }
+}
+
+/// The groups, if it has any.
+pub fn write_jobs(list: &JobList, target: impl Write) -> Result<()> {
+    const FINDING: &str = "finding/kind finding/cost_s finding/site/function finding/site/file finding/site/line finding/message";
+    let (columns, rows) = match &list.groups {
+        Some(groups) => (
+            "name jobs core_hours wasted_core_hours job",
+            Vec::from_iter(groups.iter().map(|it| json!(it))),
+        ),
+        None => (
+            "job user program state hosts cores elapsed_s efficiency core_hours wasted_core_hours",
+            Vec::from_iter(list.jobs.iter().map(|it| json!(it))),
+        ),
+    };
+    write_rows(
+        &format!("{columns} {FINDING}"),
+        rows.into_iter(),
+        &json!(Method::Sampled),
+        target,
+    )
+}
+
+fn write_rows(
+    columns: &str,
+    rows: impl Iterator<Item = Value>,
+    basis: &Value,
+    target: impl Write,
+) -> Result<()> {
+    let mut writer = csv::Writer::from_writer(target);
+    let names = columns.split(' ').map(|it| it.replace('/', "_"));
+    writer.write_record(names.chain(["basis".to_owned()]))?;
+    let paths: Vec<_> = columns.split(' ').map(|it| format!("/{it}")).collect();
+    for row in rows {
+        let cells = paths.iter().map(|it| row.pointer(it).map(cell));
+        writer.write_record(cells.map(Option::unwrap_or_default).chain([cell(basis)]))?;
+    }
+    Ok(writer.flush()?)
 }
 
 fn cell(value: &Value) -> String {

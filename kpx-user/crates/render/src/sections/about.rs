@@ -12,6 +12,8 @@ use crate::inputs::SectionInputs;
 
 pub const ID: &str = "about";
 const TITLE: &str = "About this trace";
+const WATCHED: &str =
+    "The job was only sampled; `kpx-trace -p PID` adds counts, bytes and who waits for whom.";
 /// A smaller part of the cost would show as 0.00%.
 const LEAST_COST: f64 = 0.00005;
 /// A cost of this many times the budget is worth a word.
@@ -127,7 +129,12 @@ fn weaknesses(report: &Report) -> Option<String> {
     let samples = report.samples.count;
     let is_rough = (1..FEW_SAMPLES).contains(&samples);
     let rough = is_rough.then(|| format!("Estimates (~) are rough, from a sample of {samples}."));
-    let sentences = Vec::from_iter([kept, probed, cost, cure, rough].into_iter().flatten());
+    let watched = (report.job.watched.as_ref()).map(|_| WATCHED.to_owned());
+    let sentences = Vec::from_iter(
+        [watched, kept, probed, cost, cure, rough]
+            .into_iter()
+            .flatten(),
+    );
     (!sentences.is_empty()).then(|| sentences.join(" "))
 }
 
@@ -138,7 +145,11 @@ fn notes(report: &Report) -> Vec<String> {
         return warnings.chain([origin.to_owned()]).collect();
     }
     let mut notes = vec![cost_note(&report.overhead)];
-    notes.extend(source_note(report));
+    notes.extend(
+        (report.job.watched.as_ref())
+            .map(|_| WATCHED.to_owned())
+            .or_else(|| source_note(report)),
+    );
     if !report.shed.is_empty() {
         let calls = report.shed.iter();
         let calls = calls.map(|shed| format!("{} {}", shed.call, percent(shed.share)));

@@ -1,7 +1,7 @@
 //! For the first screen: which part of the run a report is about, and how much of it is steady.
 
 use kpx_analysis::figure::stages::StageFigures;
-use kpx_analysis::report::Report;
+use kpx_analysis::report::{JobState, Report};
 use kpx_records::wording::{capitalised, count, seconds};
 
 use crate::document::Block;
@@ -21,13 +21,24 @@ pub fn scope(report: &Report) -> impl Iterator<Item = Block> {
     });
     let gaps = report.gaps.filter(|it| it.count > 0).map(|it| {
         let time = seconds(it.time_s);
-        format!("This report has a gap: {time} are left out, in which the tracer was not awake.")
+        match report.job.watched {
+            Some(_) => format!("{time} are left out: between steps, in steps too short to sample, or while the service was down."),
+            None => format!("This report has a gap: {time} are left out, in which the tracer was not awake."),
+        }
     });
     let span = report.span.map(|it| {
         let [from, to, whole] = [it.from_s, it.to_s, it.whole_s].map(seconds);
         format!("This report is about {from} to {to} of {whole}: the whole intervals nearest to --from and --to.")
     });
-    [gaps, pauses, span]
+    let watched = report.job.watched.as_ref().map(|it| {
+        let state = match it.state {
+            JobState::Running => "is still running",
+            JobState::Stuck => "is stuck",
+            JobState::Ended => "has ended",
+        };
+        format!("Job {} of {} {state}.", it.id, it.user)
+    });
+    [watched, gaps, pauses, span]
         .into_iter()
         .flatten()
         .map(Block::paragraph)

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use kpx_analysis::figure::profile::CpuTimeFigures;
 use kpx_analysis::figure::time::{TimeShares, finding_cost, queued_share_of_mpi};
 use kpx_analysis::figure::{Figure, ReportPart};
-use kpx_analysis::report::{Finding, Rank, RankEnd, Report};
+use kpx_analysis::report::{Finding, JobState, Rank, RankEnd, Report};
 use kpx_records::wording::{self, capitalised, count, percent, ranks_text, seconds};
 use maud::html;
 
@@ -121,7 +121,8 @@ fn warnings(report: &Report) -> Vec<Block> {
         Block::Line(Tone::Warning, rich![before, link, "."])
     };
     let mut blocks = Vec::new();
-    if !report.complete {
+    let is_running = (report.job.watched.as_ref()).is_some_and(|it| it.state != JobState::Ended);
+    if !report.complete && !is_running {
         blocks.push(warning(
             "This report is partial; see ",
             "the warnings at its end",

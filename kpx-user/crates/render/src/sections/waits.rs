@@ -32,7 +32,8 @@ fn shortest_shown_s(report: &Report, all_s: f64) -> f64 {
 }
 
 pub fn section(SectionInputs { report, .. }: SectionInputs) -> Option<Section> {
-    let all_s = Some(report.waits.mpi_time.total_s()).filter(|&it| it >= SHORTEST_S)?;
+    let all_s = Some(report.waits.mpi_time.total_s())
+        .filter(|&it| it >= SHORTEST_S && report.job.watched.is_none())?;
     let parts = split(report, report.waits.mpi_time, all_s);
     let used = parts.iter().filter(|it| it.share.value > 0.0);
     let mut blocks = vec![

@@ -9,7 +9,7 @@ use crate::locks::Lock;
 use crate::openmp::{OpenMp, Region};
 use crate::report::{FindingKind, Symptom};
 
-const KIND: FindingKind = FindingKind {
+pub const KIND: FindingKind = FindingKind {
     key: "lock_contention",
     title: "Contention for a lock",
     sections: &["locks", "regions", "flames"],

@@ -57,7 +57,13 @@ fn describe(report: &Report) -> Description {
             why.unwrap_or_default(),
             call.unwrap_or_default()
         ),
-        advice: format!("Trace all the ranks: kpx-trace cluster {command}"),
+        advice: match report.job.watched {
+            Some(_) => {
+                "Report on all the hosts' files together; each host has to run `kpx-trace watch`."
+                    .to_owned()
+            }
+            None => format!("Trace all the ranks: kpx-trace cluster {command}"),
+        },
         site: costliest.map(|it| Site::clone(&it.site)),
         ..Description::default()
     }

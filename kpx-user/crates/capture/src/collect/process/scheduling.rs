@@ -237,6 +237,24 @@ impl SchedulingTracker {
         }
     }
 
+    /// What a thread waits for in a system call, with its stack from /proc. `None` if it has woken.
+    pub fn sleepers_wait(
+        &mut self,
+        (tid, thread): (u32, &WatchedThread),
+        call: &SystemCall,
+        code: &mut ProcessCode,
+        regions: &mut RegionTracker,
+        walker: &mut StackWalker,
+        out: &mut RecordWriter,
+    ) -> Option<(Block, WaitKind)> {
+        walker
+            .unwind_sleeper(&code.space, code.pid, tid)
+            .then_some(())?;
+        let taken = code.read_sleepers_script(tid, out);
+        let stack = self.record_wait_stack(walker, call, &taken, code, out);
+        Some(self.describe_wait(thread, call, Some(stack), code, regions, out))
+    }
+
     /// Reads, through /proc, the stacks of up to `most` sleeping threads for which the probes took none.
     pub fn examine_sleepers(
         &mut self,
@@ -251,12 +269,11 @@ impl SchedulingTracker {
             .filter(|(_, it)| matches!(it.account.cpu(), CpuState::Blocked(_)))
             .filter_map(|(&tid, it)| Some((tid, it.unexamined.take()?, it)));
         for (tid, call, thread) in sleepers.take(most) {
-            if !walker.unwind_sleeper(&code.space, code.pid, tid) {
+            let Some((block, wait)) =
+                self.sleepers_wait((tid, thread), &call, code, regions, walker, out)
+            else {
                 continue;
-            }
-            let taken = code.read_sleepers_script(tid, out);
-            let stack = self.record_wait_stack(walker, &call, &taken, code, out);
-            let (block, wait) = self.describe_wait(thread, &call, Some(stack), code, regions, out);
+            };
             thread.off_cpu.block = Block {
                 access: thread.off_cpu.block.access,
                 ..block

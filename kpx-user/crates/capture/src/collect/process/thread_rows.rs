@@ -41,6 +41,8 @@ pub struct BriefTotals {
     /// The time that the samples stand for, and when the first and the last came.
     pub sampled_ns: u64,
     pub span_ns: Option<(u64, u64)>,
+    /// No sample was taken, and that time is the kernel's own count.
+    pub is_counted: bool,
     pub probes_ns: u64,
     pub sampling_ns: u64,
     pub scheduler_ns: u64,
@@ -169,11 +171,13 @@ impl ThreadRows {
             row.record.summed += (brief.ended + count - 1 - index) / count;
             row.is_unwritten |= brief.ended > 0;
             let room_ns = (to_ns - from_ns).saturating_sub(row.used_ns);
+            let time_ns = (brief.sampled_ns / count)
+                .min(room_ns)
+                .saturating_sub(cost_ns / count);
             ThreadInterval {
                 tid: row.record.tid,
-                blind_ns: (brief.sampled_ns / count)
-                    .min(room_ns)
-                    .saturating_sub(cost_ns / count),
+                blind_ns: if brief.is_counted { 0 } else { time_ns },
+                running_outside_ns: if brief.is_counted { time_ns } else { 0 },
                 probes_ns: brief.probes_ns / count,
                 sampling_ns: brief.sampling_ns / count,
                 scheduler_ns: brief.scheduler_ns / count,
@@ -188,7 +192,11 @@ impl ThreadRows {
             for turn in 0..weight.min(count) {
                 let interval = &mut intervals[(next + turn) % count];
                 let outside = (weight - turn).div_ceil(count) as u32;
-                interval.blind_samples += outside;
+                *if brief.is_counted {
+                    &mut interval.skipped_samples
+                } else {
+                    &mut interval.blind_samples
+                } += outside;
                 interval.samples.push(Samples {
                     frame,
                     outside,

@@ -1,22 +1,22 @@
 //! The starts and ends of a process's threads, and the sums of those that went unannounced.
 
+use kpx_binary::source::SourceFrame;
 use kpx_common::events::{BRIEF_NS, BriefSums, Ended, Header, Sample, decode, start};
-use nix::time::ClockId;
+use kpx_records::Frame;
+
 use procfs::process::Stat;
 
 use super::WatchedProcess;
-use crate::collect::event::clock_ns;
 use crate::collect::regions::Team;
 use crate::collect::schedstat::SchedstatTracker;
 use crate::collect::thread::WatchedThread;
 use crate::collect::time_account::{CostSource, CpuState, ThreadTimeAccount};
 use crate::collect::writer::RecordWriter;
-use crate::job::system_call;
+use crate::job::{discovery, system_call};
 
 /// Whether a thread is so young that it can end without an event.
 fn is_brief(stat: &Stat) -> bool {
-    let started_ns = (stat.starttime + 1) * (1_000_000_000 / procfs::ticks_per_second());
-    clock_ns(ClockId::CLOCK_BOOTTIME) < started_ns + BRIEF_NS
+    discovery::age_ns(stat) < discovery::nanoseconds(1) + BRIEF_NS
 }
 
 impl WatchedProcess {
@@ -69,10 +69,20 @@ impl WatchedProcess {
     /// Takes in the thread of an event, if it went unannounced. The probes will tell of its end.
     pub fn meet_thread(&mut self, header: &Header, out: &mut RecordWriter) {
         if !self.threads.contains_key(&header.tid) {
-            let since_ns = header.time_ns.max(self.interval.from_ns);
-            let account = ThreadTimeAccount::new(since_ns, CpuState::Running);
-            self.add_thread(header.tid, self.record.name.clone(), account, out);
+            self.add_running_thread(header.tid, self.record.name.clone(), header.time_ns, out);
         }
+    }
+
+    pub fn add_running_thread(
+        &mut self,
+        tid: u32,
+        name: String,
+        since_ns: u64,
+        out: &mut RecordWriter,
+    ) {
+        let account =
+            ThreadTimeAccount::new(since_ns.max(self.interval.from_ns), CpuState::Running);
+        self.add_thread(tid, name, account, out);
     }
 
     pub(super) fn add_thread(
@@ -115,7 +125,7 @@ impl WatchedProcess {
         self.end_thread(header.tid, header.time_ns, out);
     }
 
-    pub(super) fn end_thread(&mut self, tid: u32, time_ns: u64, out: &mut RecordWriter) {
+    pub fn end_thread(&mut self, tid: u32, time_ns: u64, out: &mut RecordWriter) {
         if tid == self.record.pid || self.threads.get(&tid).is_some_and(|it| it.has_entered_mpi) {
             self.read_counters(out);
         }
@@ -168,6 +178,26 @@ impl WatchedProcess {
         brief.sampled_ns += weight * period_ns;
         let (first_ns, last_ns) = brief.span_ns.unwrap_or((time_ns, time_ns));
         brief.span_ns = Some((first_ns.min(time_ns), last_ns.max(time_ns)));
+    }
+
+    /// For the time on a CPU of those that were not even sampled. A frame that says so stands for their stacks.
+    pub fn add_unsampled_work(&mut self, time_ns: u64, period_ns: u64, out: &mut RecordWriter) {
+        let name = SourceFrame {
+            function: Some("[too brief to sample]".to_owned()),
+            ..SourceFrame::default()
+        };
+        let location = out.locations.script_location(name, 0, &mut out.sink);
+        let frame = out.frame(Frame {
+            location,
+            ..Frame::default()
+        });
+        self.add_brief_samples(
+            frame,
+            Team::default(),
+            ((time_ns + period_ns / 2) / period_ns) as u32,
+        );
+        self.rows.brief.sampled_ns += time_ns;
+        self.rows.brief.is_counted = true;
     }
 
     pub fn add_brief_samples(&mut self, frame: u32, team: Team, weight: u32) {
