@@ -2,11 +2,16 @@
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::thread::sleep;
+use std::time::Duration;
 
 use nix::sys::signal::Signal;
 use serde_json::Value;
 
 use crate::{Cluster, Json, Process, descendants, kpx_trace, run, signal};
+
+/// Before each question. Tests ask until the answer changes, which it does at most once a second.
+const PAUSE: Duration = Duration::from_millis(100);
 
 pub struct Watcher {
     pub process: Process,
@@ -52,6 +57,7 @@ impl Watcher {
 
     #[track_caller]
     pub fn metrics(&self) -> String {
+        sleep(PAUSE);
         let url = format!("http://127.0.0.1:{}/metrics", Self::PORT);
         run(Command::new("nsenter").args([
             "--net", "--target", &self.init, "busybox", "wget", "-qO-", &url,
@@ -74,6 +80,7 @@ impl Watcher {
     /// What `jobs` lists, for a command that is `kpx-trace` as some user.
     #[track_caller]
     pub fn jobs(mut command: Command, folder: &Path) -> Vec<Value> {
+        sleep(PAUSE);
         let list: Value =
             serde_json::from_str(&run(command.args(["jobs", "--format=json"]).arg(folder)))
                 .expect("parse the list");

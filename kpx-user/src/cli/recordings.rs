@@ -4,7 +4,7 @@ use std::io::Read;
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, ensure};
 use kpx_analysis::AnalysisState;
@@ -142,6 +142,9 @@ impl Recordings {
             analysis.lose_host(host.clone(), reason.clone());
         }
         analysis.stall = stall::find(&self.stall_notes);
+        let fresh_s = folder::unix_s(SystemTime::now() - folder::FRESH);
+        analysis.is_stall_fresh =
+            (analysis.stall.iter()).any(|it| it.since_unix_s + it.duration_s > fresh_s);
         analysis.is_fresh =
             (self.paths.iter()).any(|it| it.metadata().is_ok_and(|it| folder::is_fresh(&it)));
         self.read(ANALYSING, |item| analysis.take_merged(item))?;

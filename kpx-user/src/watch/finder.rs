@@ -3,7 +3,7 @@
 //! A job's id and owner decide where root writes and who may read it, so neither comes from anything that the job can
 //! set. The id is that of a `slurmstepd` above the process, or of its control group.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
 
 use kpx_capture::job::identity::{RankIdentity, environment};
@@ -60,8 +60,10 @@ pub struct FoundJob {
     pub cpus: Option<u32>,
     pub has_opted_out: bool,
     pub has_steps: bool,
-    /// The processes that have lived a second, until they are taken.
+    /// The processes that have lived a second, and their siblings, until they are taken.
     pub new_pids: Vec<u32>,
+    /// Within a look: the new ones, each with its parent and whether it has lived so long.
+    unoffered: Vec<(u32, u32, bool)>,
     /// All of them, with Slurm's daemons.
     pids: Vec<u32>,
 }
@@ -114,6 +116,15 @@ impl JobFinder {
         candidates.dedup();
         candidates.into_iter().for_each(|pid| self.examine(pid));
         self.jobs.retain(|id, job| {
+            // A step's ranks go in together, though some have started a little later.
+            let parents =
+                BTreeSet::from_iter(job.unoffered.iter().filter(|it| it.2).map(|it| it.1));
+            for (pid, ..) in job.unoffered.drain(..).filter(|it| parents.contains(&it.1)) {
+                self.processes
+                    .entry(pid)
+                    .and_modify(|it| it.is_offered = true);
+                job.new_pids.push(pid);
+            }
             let is_its = |pid: &u32| {
                 self.processes
                     .get(pid)
@@ -126,6 +137,17 @@ impl JobFinder {
             first_alive.is_some()
         });
         Ok(())
+    }
+
+    /// For a worker that takes the place of another.
+    pub fn offer_again(&mut self, id: &str) {
+        for known in self
+            .processes
+            .values_mut()
+            .filter(|it| it.role.job().is_some_and(|it| it == id))
+        {
+            (known.due, known.is_offered) = (0, false);
+        }
     }
 
     fn examine(&mut self, pid: u32) {
@@ -173,9 +195,10 @@ impl JobFinder {
             self.role_of(&process, &stat),
             discovery::age_ns(&stat) / 1_000_000_000,
         );
-        // The child of that daemon is root's `sleep`.
-        let is_placeholder =
-            matches!(self.role(parent), Role::StepDaemon(_, true)) && stat.comm == "sleep";
+        // These are root's, in any user's job.
+        let is_slurms = matches!(self.role(parent), Role::StepDaemon(_, true))
+            && stat.comm == "sleep"
+            || stat.comm.starts_with("sshd");
         let Some(known) = self.processes.get_mut(&pid) else {
             return;
         };
@@ -190,13 +213,16 @@ impl JobFinder {
             if let Err(place) = job.pids.binary_search(&pid) {
                 job.pids.insert(place, pid);
             }
-            if matches!(role, Role::Member(_)) && !is_placeholder {
+            if matches!(role, Role::Member(_)) && !is_slurms {
                 let is_launcher =
                     LAUNCHERS.contains(&stat.comm.split('.').next().unwrap_or_default());
-                job.take_in(&process, &stat);
+                job.read_variables(pid);
                 job.has_steps |= is_launcher;
-                if age_s > 0 && !is_launcher && !std::mem::replace(&mut known.is_offered, true) {
-                    job.new_pids.push(pid);
+                if !is_launcher && !known.is_offered {
+                    job.uid = job
+                        .uid
+                        .or_else(|| Some(process.status().ok()?.ruid).filter(|_| age_s > 0));
+                    job.unoffered.push((pid, parent, age_s > 0));
                 }
             }
         }
@@ -287,19 +313,14 @@ fn parse_title(title: &str) -> Option<(String, bool)> {
 }
 
 impl FoundJob {
-    fn take_in(&mut self, process: &Process, stat: &Stat) {
-        let variables = environment(stat.pid as u32).unwrap_or_default();
+    fn read_variables(&mut self, pid: u32) {
+        let variables = environment(pid).unwrap_or_default();
         let variable = |name| variables.get(OsStr::new(name))?.to_str();
-        self.uid = self.uid.or_else(|| Some(process.status().ok()?.ruid));
+
         self.cpus = self
             .cpus
             .max(variable("SLURM_CPUS_ON_NODE").and_then(|it| it.parse().ok()));
         self.has_opted_out |= variable("KPX_WATCH") == Some("0");
-    }
-
-    /// For a worker that takes the place of another.
-    pub fn offer_all(&mut self) {
-        self.new_pids.clone_from(&self.pids);
     }
 }
 

@@ -15,12 +15,13 @@ use kpx_records::observation::{Communicator, StallNote, Wait};
 use crate::cli::recordings::{RECORDING, files_in};
 
 const STALL: &str = "stall";
-/// The sticky bit does nothing here. It tells `watch`'s folders from others, which are never pruned.
-const FOLDER_MODE: u32 = 0o1755;
+/// It does nothing here, but tells `watch`'s folders from others, which are never pruned.
+const STICKY: u32 = 0o1000;
+const FOLDER_MODE: u32 = STICKY | 0o755;
 const FILE_MODE: u32 = 0o400;
 const WRITABLE_BY_OTHERS: u32 = 0o022;
 /// A running job's files are written every few seconds, and a very large one's less often.
-const FRESH: Duration = Duration::from_secs(90);
+pub const FRESH: Duration = Duration::from_secs(90);
 /// A note is its user's to change, and root reads it.
 const MOST_NOTE_BYTES: u64 = 16 << 20;
 const MOST_RANKS: u32 = 1 << 24;
@@ -45,7 +46,7 @@ pub fn enter_root(path: &Path) -> Result<()> {
 }
 
 pub fn is_job_folder(status: &fs::Metadata) -> bool {
-    status.is_dir() && status.uid() == 0 && status.mode() & 0o5777 == FOLDER_MODE
+    status.is_dir() && status.uid() == 0 && status.mode() & (STICKY | WRITABLE_BY_OTHERS) == STICKY
 }
 
 /// When a file was last written. Its user can set that to the future.

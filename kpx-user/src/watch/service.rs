@@ -118,6 +118,9 @@ impl Service {
             self.look()?;
             saved_s -= own_cpu_s() - cpu_s;
         }
+        // A job may have ended since the last look.
+        self.finder.look()?;
+        self.end_jobs();
         self.jobs.clear();
         let deadline = Instant::now() + LONGEST_FAREWELL;
         while !self.workers.is_empty() && Instant::now() < deadline {
@@ -130,20 +133,7 @@ impl Service {
     fn look(&mut self) -> Result<()> {
         self.finder.look()?;
         self.reap();
-        let mut short_jobs = 0;
-        for (_, job) in self
-            .jobs
-            .extract_if(.., |id, _| !self.finder.jobs.contains_key(id))
-        {
-            let last = News {
-                has_ended: true,
-                ..News::default()
-            };
-            job.channel.iter().for_each(|it| drop(it.send(&last)));
-            self.fund_s +=
-                WORKERS_SHARE * self.settings.budget * job.found_at.elapsed().as_secs_f64();
-            short_jobs += u64::from(job.workers == 0);
-        }
+        let short_jobs = self.end_jobs();
         let mut found = std::mem::take(&mut self.finder.jobs);
         found.iter_mut().for_each(|(id, it)| self.attend(id, it));
         let of_job = |(id, job): (&String, &WatchedJob)| {
@@ -161,6 +151,30 @@ impl Service {
         );
         self.finder.jobs = found;
         Ok(())
+    }
+
+    /// Returns how many of those that the finder has lost never had a worker.
+    fn end_jobs(&mut self) -> u64 {
+        let mut short_jobs = 0;
+        for (_, job) in self
+            .jobs
+            .extract_if(.., |id, _| !self.finder.jobs.contains_key(id))
+        {
+            let last = News {
+                has_ended: true,
+                ..News::default()
+            };
+            job.channel.iter().for_each(|it| drop(it.send(&last)));
+            let earned_s =
+                WORKERS_SHARE * self.settings.budget * job.found_at.elapsed().as_secs_f64();
+            self.fund_s += if job.workers == 0 {
+                earned_s.min(FUND_S - self.fund_s).max(0.0)
+            } else {
+                earned_s
+            };
+            short_jobs += u64::from(job.workers == 0);
+        }
+        short_jobs
     }
 
     /// The fund pays for the workers that have ended, less what it advanced.
@@ -198,7 +212,8 @@ impl Service {
                         "warning: the process that watched job {id} has died"
                     ));
                     (job.channel, job.status) = (None, None);
-                    found.offer_all();
+                    found.new_pids.clear();
+                    self.finder.offer_again(id);
                 }
             }
         }

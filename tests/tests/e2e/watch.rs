@@ -20,6 +20,13 @@ fn watch(cluster: &Cluster, name: &str) -> Watcher {
     Watcher::start(cluster, "n01", &[&QUICK[..], &["--name", name]].concat())
 }
 
+/// Its ranks spin, and leave most of the CPUs to the tests beside it.
+fn hang(mpi: &Mpi) -> Command {
+    let mut command = mpi.mpirun(2, "nice");
+    command.arg(mpi.build("hangs.c"));
+    command
+}
+
 fn jobs(cluster: &Cluster) -> Vec<Value> {
     Watcher::jobs(kpx_trace(), &cluster.stage.path("jobs"))
 }
@@ -107,16 +114,11 @@ fn a_kill_of_the_service_loses_seconds_and_a_users_own_trace_works_beside_it() {
 fn only_a_job_that_cannot_go_on_is_called_stuck() {
     let (cluster, mpi) = (Cluster::bare(), Mpi::open_mpi());
     let watcher = watch(&cluster, "^(hangs|sleep)$");
-    let start = |way| {
-        Job::start(
-            &mut cluster.on_host("n01", mpi.mpirun(2, mpi.build("hangs.c")).args([way])),
-            2,
-        )
-    };
+    let start = |way| Job::start(&mut cluster.on_host("n01", hang(&mpi).args([way])), 2);
     let mut healthy = ["spinning", "asleep", "thread", "healthy"].map(start);
     let _idle = cluster.stage.spawn(cluster.host("n01", "sleep").arg("100"));
     let _hung = start("waitall");
-    // The others are older, and this takes three times what a proven deadlock does.
+    // That is longer than a stall has to last even if nothing proves it.
     wait_until("five seconds of every job", || {
         jobs(&cluster)
             .iter()
@@ -333,10 +335,7 @@ fn a_full_disk_stops_only_the_recording() {
     let folder = cluster.stage.path("jobs").display().to_string();
     cluster.on("n01", &format!("mkdir {folder}; mount -t tmpfs -o size=64k full {folder}; cat /dev/zero >{folder}/filler || true"));
     let watcher = watch(&cluster, "^hangs$");
-    let _hung = Job::start(
-        &mut cluster.on_host("n01", mpi.mpirun(2, mpi.build("hangs.c")).arg("ring")),
-        2,
-    );
+    let _hung = Job::start(&mut cluster.on_host("n01", hang(&mpi).arg("ring")), 2);
     wait_until("the alarm", || {
         watcher.metric("kpx_job_stuck", &[]) == Some(1.0)
     });

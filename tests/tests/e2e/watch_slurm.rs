@@ -163,7 +163,14 @@ fn two_users_jobs_are_recorded_and_ranked_and_the_deadlock_alone_raises_an_alert
             .unwrap_or_default()
     };
 
-    // One after the other, as the hosts have two cores between them.
+    let (_own, stuck) = submit(
+        &cluster,
+        USERS[0].1,
+        &["--nodes=2", "--ntasks=2"],
+        &hangs,
+        &format!("{MPIRUN} nice -n 19 ./app ring"),
+    );
+    // The hosts have two cores between them, so the deadlock gives way, and these take turns.
     let mut ended = Vec::new();
     for ((user, uid), work) in USERS.into_iter().zip(["20 20", "1 20"]) {
         let script = format!("{MPIRUN} ./app {work}");
@@ -209,13 +216,6 @@ fn two_users_jobs_are_recorded_and_ranked_and_the_deadlock_alone_raises_an_alert
         0.15,
     );
 
-    let (_own, stuck) = submit(
-        &cluster,
-        USERS[0].1,
-        &["--nodes=2", "--ntasks=2"],
-        &hangs,
-        &format!("{MPIRUN} ./app ring"),
-    );
     assert_alert_is_for(&cluster, &stuck);
     assert_dashboard_has_data(&cluster);
     assert_promtool_accepts(stage, &watchers[0].metrics());

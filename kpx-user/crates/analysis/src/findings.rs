@@ -139,6 +139,13 @@ fn account(candidates: &[Candidate], inputs: &FindingInputs) -> Vec<Option<f64>>
     costs_s
 }
 
+/// Of a watched job, whose samples are few: half the widest 95% interval of a thread's time in anything.
+fn chance_s(inputs: &FindingInputs) -> f64 {
+    let period_s =
+        (inputs.report.job.watched.as_ref()).map_or(0.0, |_| inputs.report.samples.period_s);
+    (inputs.window_s * period_s).sqrt()
+}
+
 /// The same, with these thresholds.
 fn claim(
     candidates: &[Candidate],
@@ -151,6 +158,11 @@ fn claim(
     let mut costs_s = vec![None; candidates.len()];
     for (place, candidate) in in_turn {
         let least_s = least_share(candidate) * inputs.window_s;
+        let least_s = if candidate.leads {
+            least_s
+        } else {
+            least_s.max(chance_s(inputs))
+        };
         costs_s[place] = unclaimed.claim(&candidate.cost, least_s);
     }
     costs_s

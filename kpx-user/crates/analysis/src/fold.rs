@@ -257,8 +257,10 @@ pub struct AnalysisState {
     pub(crate) hosts: Vec<HostTotals>,
     /// Hosts without a recording, and why.
     pub(crate) lost_hosts: Vec<(String, String)>,
-    /// What the folder of a watched job tells: a stall, and that its files were written a moment ago.
+    /// What the folder of a watched job tells: a stall, whether its notes were written a moment ago, and whether
+    /// the recordings were.
     pub stall: Option<Stall>,
+    pub is_stall_fresh: bool,
     pub is_fresh: bool,
     pub(crate) sampled_waits: SampledWaits,
     pub(crate) waits: WaitAnalyzer,

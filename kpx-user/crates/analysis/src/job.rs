@@ -39,7 +39,7 @@ pub struct WatchedJob {
     pub state: JobState,
     /// What Slurm gave it or, without Slurm, what it could use.
     pub cores: u32,
-    /// It stays after the end of a job that never went on.
+    /// It stays after the end of a step that never went on.
     pub stall: Option<Stall>,
 }
 
@@ -57,10 +57,10 @@ impl WatchedJob {
         Some(Self {
             id: job.id.clone(),
             user: job.user.clone(),
-            state: match analysis.stall {
-                _ if !analysis.is_running() => JobState::Ended,
-                Some(_) => JobState::Stuck,
-                None => JobState::Running,
+            state: match (analysis.is_running(), analysis.is_stall_fresh) {
+                (false, _) => JobState::Ended,
+                (true, true) => JobState::Stuck,
+                (true, false) => JobState::Running,
             },
             cores: hosts
                 .map(|(place, host)| cores(host, workers(place)))

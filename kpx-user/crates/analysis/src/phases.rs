@@ -108,6 +108,7 @@ pub struct Phases {
     room: u64,
     joins: u32,
     finalized: BTreeSet<u32>,
+    is_watched: bool,
     /// Kept for its room.
     one_interval: ThreadTotals,
 }
@@ -117,6 +118,7 @@ impl Phases {
     pub fn take(&mut self, record: &Content, period_s: f64, catalog: &Catalog) {
         match record {
             Content::Interval(it) => self.take_interval(it, period_s, catalog),
+            Content::Header(header) => self.is_watched = header.job.is_some(),
             Content::Mark(mark) => self.take_mark(mark),
             Content::Progress(_) => self.room = self.room.saturating_sub(1),
             _ => {}
@@ -148,7 +150,24 @@ impl Phases {
             let threads = self.threads.entry(interval.process).or_default();
             for thread in &interval.threads {
                 let parts = parts_of(thread, period_s, catalog, &mut self.one_interval);
-                threads.or_default(thread.tid).add(last, &parts);
+                let phases = threads.or_default(thread.tid);
+                // `watch` finds a process late, and then counts it from its start.
+                let is_late = phases.spent.is_empty()
+                    && interval.from_ns < self.bins[last].from_ns
+                    && self.is_watched;
+                if !is_late {
+                    phases.add(last, &parts);
+                    continue;
+                }
+                for (bin, span) in self
+                    .bins
+                    .iter()
+                    .enumerate()
+                    .filter(|it| it.1.to_ns > interval.from_ns)
+                {
+                    let share = span.overlap(interval.from_ns, interval.to_ns) as f32;
+                    phases.add(bin, &parts.map(|it| share * it));
+                }
             }
         }
     }

@@ -76,7 +76,7 @@ fn hours(hours: f64) -> String {
         10.0.. => format!("~{}", count(hours.round() as u64)),
         _ => format!(
             "~{hours:.0$}",
-            (1.0 - hours.log10().floor()).min(4.0) as usize
+            (1.0 - hours.log10().floor()).min(5.0) as usize
         ),
     }
 }

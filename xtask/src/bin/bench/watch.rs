@@ -66,14 +66,11 @@ pub fn idle() {
 /// An alarm gets thirty times less patience than by default, as the runs are short.
 pub fn real_programs() {
     let cluster = Cluster::bare();
-    let watcher = Watcher::start(
-        &cluster,
-        "n01",
-        &["--name=^mpirun", "--stuck-after=1s", "--budget=1%"],
-    );
-    let mut seen = Vec::new();
+    let (mut seen, mut alarms) = (Vec::new(), 0);
     for case in corpus::cases() {
         attempt(&case.to_string(), || {
+            // One service would not record so many short jobs in a row.
+            let watcher = Watcher::start(&cluster, "n01", &["--name=^mpirun", "--stuck-after=1s"]);
             let stage = Stage::default();
             stage
                 .run(&mut cluster.on_host("n01", &case.prepare(&stage)))
@@ -94,9 +91,9 @@ pub fn real_programs() {
                 Target::None,
             );
             seen.push(job["job"].clone());
+            alarms += watcher.stop().matches("is stuck").count();
         });
     }
-    let alarms = watcher.stop().matches("is stuck").count();
     row("Alarms", Unit::Count, &[alarms as f64], Target::AtMost(0.0));
 }
 

@@ -157,7 +157,8 @@ impl JobSampler {
             ..Coverage::default()
         }));
         sampler.adopt();
-        (sampler.header.startup_ns, sampler.harmless_ns) = (tracer_cpu_ns(), 0);
+        sampler.header.startup_ns = tracer_cpu_ns();
+        (sampler.charged_ns, sampler.harmless_ns) = (sampler.header.startup_ns, 0);
         sampler.tools.out.sink.open(sink, sampler.header.clone());
         sampler.flush(Progress::default());
         Ok(sampler)
@@ -205,6 +206,8 @@ impl JobSampler {
         self.tools
             .scanner
             .conclude(&mut self.table, &mut self.tools.out);
+        let threads = self.threads().count();
+        self.tools.pace.expect_threads(threads);
         if !had_ranks && self.table.has_had_ranks {
             self.harmless_ns += tracer_cpu_ns() - cpu_ns;
         }
@@ -220,9 +223,9 @@ impl JobSampler {
         let cpu_ns = tracer_cpu_ns();
         let is_readable = loop {
             let look_ns = self.next_look_ns();
-            let (is_readable, has_lost_main) = self.wait(other, look_ns.min(due_ns));
+            let (is_readable, has_work_ended) = self.wait(other, look_ns.min(due_ns));
             let now_ns = monotonic_ns();
-            if is_readable || has_lost_main || now_ns >= due_ns {
+            if is_readable || has_work_ended || now_ns >= due_ns {
                 break is_readable;
             }
             self.take_samples();
@@ -249,19 +252,20 @@ impl JobSampler {
         }
     }
 
-    /// Returns whether `other` is readable, and whether the last of the threads that were running has ended.
+    /// Returns whether `other` is readable, and whether the last of the busy processes has ended.
     fn wait(&mut self, other: BorrowedFd, until_ns: u64) -> (bool, bool) {
-        let is_timed = |it: &SampledThread| it.timer.is_some() && it.ended_ns.is_none();
-        let timers = self
-            .threads()
-            .filter(|it| is_timed(it))
-            .filter_map(|it| Some(it.timer.as_ref()?.as_fd()));
-        let mut polled = Vec::from_iter(
-            [other]
-                .into_iter()
-                .chain(timers)
-                .map(|it| PollFd::new(it, PollFlags::POLLIN)),
-        );
+        let mut polled = vec![PollFd::new(other, PollFlags::POLLIN)];
+        // Each one's process and, for a timer, its thread.
+        let mut owners = Vec::new();
+        for (&pid, sampled) in self.processes.iter().filter(|it| it.1.ended_ns.is_none()) {
+            let threads = sampled.threads.iter().filter(|it| it.1.ended_ns.is_none());
+            let timers =
+                threads.filter_map(|(&tid, it)| Some((Some(tid), it.timer.as_ref()?.as_fd())));
+            for (tid, descriptor) in timers.chain(sampled.end.iter().map(|it| (None, it.as_fd()))) {
+                polled.push(PollFd::new(descriptor, PollFlags::POLLIN));
+                owners.push((pid, tid));
+            }
+        }
         let timeout_ms = until_ns.saturating_sub(monotonic_ns()).div_ceil(1_000_000);
         poll(
             &mut polled,
@@ -273,25 +277,26 @@ impl JobSampler {
                 .iter()
                 .map(|it| it.revents().unwrap_or(PollFlags::empty())),
         );
-        let threads = self
-            .processes
-            .values_mut()
-            .flat_map(|it| it.threads.values_mut());
-        let mut has_lost_one = false;
-        for (thread, events) in threads.filter(|it| is_timed(it)).zip(&events[1..]) {
-            // A single timer hangs up when it has had its sample too.
-            if events.contains(PollFlags::POLLHUP)
-                && thread.timer.as_ref().is_some_and(|it| !it.is_single)
-            {
-                thread.ended_ns = Some(monotonic_ns());
-                has_lost_one |= thread.running_share() >= LEAST_BUSY;
-            }
+        let is_any_busy = |it: &Self| it.processes.values().any(|it| it.is_busy(LEAST_BUSY));
+        let (was_busy, now_ns) = (is_any_busy(self), monotonic_ns());
+        for ((pid, tid), events) in owners
+            .into_iter()
+            .zip(&events[1..])
+            .filter(|it| !it.1.is_empty())
+        {
+            self.processes.entry(pid).and_modify(|sampled| {
+                match tid.and_then(|it| sampled.threads.get_mut(&it)) {
+                    Some(thread) if events.contains(PollFlags::POLLHUP) => {
+                        thread.note_hang_up(now_ns)
+                    }
+                    Some(_) => {}
+                    None => sampled.ended_ns = Some(now_ns),
+                }
+            });
         }
-        let goes_on =
-            |it: &SampledThread| it.ended_ns.is_none() && it.running_share() >= LEAST_BUSY;
         (
             !events[0].is_empty(),
-            has_lost_one && !self.threads().any(goes_on) && self.allows_one_off_work(),
+            was_busy && !is_any_busy(self) && self.allows_one_off_work(),
         )
     }
 
@@ -396,9 +401,12 @@ impl JobSampler {
                 tools.scanner.examine(process, &mut tools.out);
             }
         });
-        if self.allows_one_off_work() {
+        if !self.waiting.is_empty() && self.allows_one_off_work() {
             self.adopt();
         }
+        self.tools
+            .scanner
+            .conclude(&mut self.table, &mut self.tools.out);
     }
 
     /// Puts the spans that were read into the accounts, or leaves them out. Returns the most that its timer cost a thread.
@@ -408,7 +416,9 @@ impl JobSampler {
         let span_ns = now_ns - self.tick_ns;
         let is_idle = busy < LEAST_BUSY || span_ns < SHORTEST_SPAN_NS;
         if self.processes.is_empty()
-            || !has_task && is_idle && (self.has_steps || !self.waiting.is_empty())
+            || !has_task
+                && is_idle
+                && (self.has_steps || !self.waiting.is_empty() && !self.allows_one_off_work())
         {
             self.each(|sampled, process, _| {
                 sampled.take_unseen_ns(u64::MAX);

@@ -48,16 +48,22 @@ impl LoadedLibrary {
         let is_internals = |it: &&LoadedObject| it.object.name().starts_with("libopen_mpi");
         let internals = space.loaded().iter().find(is_internals).cloned();
         let internals = internals.filter(|_| open_mpi::is_implemented_by(&library.object.image));
+        // A copy in the executable is the one in use. Searching the others reads all their symbols, so they come last.
+        let own = (space.loaded().iter()).find(|it| it.object.id == library.object.id);
+        let likeliest = [space.executable(), own, internals.as_ref()]
+            .into_iter()
+            .flatten();
+        let holders = Vec::from_iter(likeliest.chain(space.loaded()));
         let mut layout = library.layout.rebased(bias);
         if internals.is_some() {
             layout.standard_communicators = [open_mpi::ABI.comm_world, open_mpi::ABI.comm_self]
-                .map(|it| value_of(it, space).unwrap_or(0));
+                .map(|it| value_of(it, &holders).unwrap_or(0));
         }
         let predefined = library.abi.map(|abi| PredefinedHandles {
-            comm_world: value_of(abi.comm_world, space),
-            comm_self: value_of(abi.comm_self, space),
-            request_null: value_of(abi.request_null, space),
-            no_op: value_of(abi.no_op, space),
+            comm_world: value_of(abi.comm_world, &holders),
+            comm_self: value_of(abi.comm_self, &holders),
+            request_null: value_of(abi.request_null, &holders),
+            no_op: value_of(abi.no_op, &holders),
         });
         Some(Self {
             library,
@@ -95,7 +101,7 @@ impl LoadedLibrary {
     }
 }
 
-fn value_of(handle: Predefined, space: &AddressSpace) -> Option<u64> {
+fn value_of(handle: Predefined, holders: &[&LoadedObject]) -> Option<u64> {
     match handle {
         Predefined::Value(value) => Some(value),
         Predefined::AddressOf(name) => {
@@ -106,8 +112,7 @@ fn value_of(handle: Predefined, space: &AddressSpace) -> Option<u64> {
                     .find_map(|it| it.1.filter(|_| it.0 == name))?;
                 Some(symbol.address.wrapping_add(loaded.bias))
             };
-            let mut holders = space.executable().into_iter().chain(space.loaded());
-            holders.find_map(address_in)
+            holders.iter().copied().find_map(address_in)
         }
     }
 }

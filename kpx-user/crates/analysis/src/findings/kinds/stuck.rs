@@ -7,7 +7,7 @@ use crate::deadlock::RankWaitState;
 use crate::findings::candidate::{Candidate, Description};
 use crate::findings::claims::{ContestedTime, Cost};
 use crate::findings::inputs::FindingInputs;
-use crate::report::{FindingKind, Symptom};
+use crate::report::{FindingKind, JobState, Symptom};
 use crate::stall::Stall;
 
 const KIND: FindingKind = FindingKind {
@@ -20,13 +20,8 @@ const KIND: FindingKind = FindingKind {
 const MOST_NAMED: usize = 2;
 
 pub fn detect<'a>(inputs: &'a FindingInputs) -> Vec<Candidate<'a>> {
-    let Some(stall) = inputs
-        .report
-        .job
-        .watched
-        .as_ref()
-        .and_then(|it| it.stall.as_ref())
-    else {
+    let job = inputs.report.job.watched.as_ref();
+    let Some((stall, state)) = job.and_then(|it| Some((it.stall.as_ref()?, it.state))) else {
         return Vec::new();
     };
     let time_s = stall.duration_s.min(inputs.window_s);
@@ -34,7 +29,9 @@ pub fn detect<'a>(inputs: &'a FindingInputs) -> Vec<Candidate<'a>> {
         time_s,
         overlaps_s: vec![(ContestedTime::Transfer, time_s)],
     };
-    let candidate = Candidate::new(KIND, cost, 0.0, move || describe(stall));
+    let candidate = Candidate::new(KIND, cost, 0.0, move || {
+        describe(stall, state == JobState::Stuck)
+    });
     // Threads that wait outside MPI are in no pool, and would be named twice.
     let is_in_mpi = stall.answer.ranks.iter().all(|it| it.seen.call.is_some());
     let replaced = if is_in_mpi {
@@ -52,6 +49,7 @@ fn describe(
     Stall {
         answer, duration_s, ..
     }: &Stall,
+    is_still: bool,
 ) -> Description {
     let is_deadlock = answer.deadlock == Some(true);
     let held = Vec::from_iter(
@@ -73,15 +71,15 @@ fn describe(
             .take(MOST_NAMED)
             .map(|it| place(it)),
     );
-    let (what, advice) = match is_deadlock {
-        true => (
-            "A deadlock has lasted",
-            "End the job, which cannot go on. --details shows whom each one waits for.",
-        ),
-        false => (
-            "All ranks have only waited for",
-            "End the job, unless one transfer can take so long. --details shows where each rank is.",
-        ),
+    let what = if is_deadlock {
+        "A deadlock has lasted"
+    } else {
+        "All ranks have only waited for"
+    };
+    let end_it = match (is_still, is_deadlock) {
+        (true, true) => "End the job, which cannot go on. ",
+        (true, false) => "End the job, unless one transfer can take so long. ",
+        (false, _) => "",
     };
     Description {
         message: format!(
@@ -89,7 +87,7 @@ fn describe(
             seconds(*duration_s),
             capitalised(&places.join("; "))
         ),
-        advice: advice.to_owned(),
+        advice: format!("{end_it}--details shows where each one stood, and for whom it waited."),
         site: held
             .iter()
             .find(in_cycle)

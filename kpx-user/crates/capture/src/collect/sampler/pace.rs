@@ -16,7 +16,11 @@ const TOLERANCE: f64 = 1.25;
 /// The work on one sample with cold caches, until it has been measured.
 const TYPICAL_UNWIND_NS: f64 = 20_000.0;
 /// The weight of a second's measurement in that mean.
-const SMOOTHING: f64 = 0.05;
+const SMOOTHING: f64 = 0.15;
+/// The same for a tick's work on one thread.
+const TYPICAL_TICK_NS: f64 = 30_000.0;
+/// The part of their shares that sampling and ticks keep while the job is over its budget.
+const IN_DEBT: f64 = 0.6;
 
 /// A period is whole milliseconds and this, so that it locks onto no program's round one.
 const ODD_NS: u64 = 381_966;
@@ -70,9 +74,14 @@ impl Pace {
         pace
     }
 
+    fn allowed(&self) -> f64 {
+        self.budget * if self.credit_ns < 0.0 { IN_DEBT } else { 1.0 }
+    }
+
     /// An interrupt delays its own thread, but the sampler may hold up all of them.
     fn needed_period_ns(&self, busy_threads: f64) -> f64 {
-        (self.sample_ns as f64 + busy_threads.max(1.0) * self.unwind_ns) / (SAMPLING * self.budget)
+        (self.sample_ns as f64 + busy_threads.max(1.0) * self.unwind_ns)
+            / (SAMPLING * self.allowed())
     }
 
     /// Takes a span in which so many threads ran at once, and what the sampler spent in it between the ticks.
@@ -90,12 +99,17 @@ impl Pace {
         self.tick_cost_ns = self.tick_cost_ns.midpoint(spent_ns as f64);
     }
 
+    /// For when threads have been added.
+    pub fn expect_threads(&mut self, threads: usize) {
+        self.tick_cost_ns = self.tick_cost_ns.max(threads as f64 * TYPICAL_TICK_NS);
+    }
+
     pub fn timer_ns(&self) -> u64 {
         self.period_ns * u64::from(self.weight)
     }
 
     pub fn tick_ns(&self, age_ns: u64) -> u64 {
-        let affordable_ns = (self.tick_cost_ns / (TICKS * self.budget)) as u64;
+        let affordable_ns = (self.tick_cost_ns / (TICKS * self.allowed())) as u64;
         TICKS_NS[usize::from(age_ns > YOUNG_NS)].max(affordable_ns.next_multiple_of(SECOND_NS))
     }
 
@@ -108,7 +122,7 @@ impl Pace {
         (switches * self.switch_ns()) as f64 <= SWITCHES * self.budget * span_ns as f64
     }
 
-    /// Takes a span, and all that the job has paid in it.
+    /// Takes a span, and all that the job has paid in it. The worker's start is the service's to pay.
     pub fn charge(&mut self, span_ns: u64, cost_ns: u64) {
         self.credit_ns =
             (self.credit_ns + self.budget * span_ns as f64 - cost_ns as f64).min(MOST_SAVED_NS);

@@ -2,9 +2,11 @@
 //! the threads and children that came and went in between.
 
 use std::collections::BTreeMap;
+use std::os::fd::OwnedFd;
 
 use kpx_common::events::RED_ZONE;
 use procfs::process::{Process, Stat, StatFlags};
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 use super::pace::Pace;
 use super::thread::SampledThread;
@@ -15,6 +17,7 @@ use crate::collect::stack_walker::StackWalker;
 use crate::collect::writer::RecordWriter;
 use crate::job::discovery::{self, age_ns, nanoseconds};
 use crate::job::system_call;
+use crate::runtimes::library::Role;
 use crate::runtimes::runtime::Runtime;
 use crate::unprivileged::TimerSample;
 
@@ -35,6 +38,9 @@ pub struct Tools {
 
 pub struct SampledProcess {
     proc: Process,
+    /// Readable once it has ended, and when that was seen.
+    pub end: Option<OwnedFd>,
+    pub ended_ns: Option<u64>,
     /// As of the last tick.
     stat: Stat,
     pub threads: BTreeMap<u32, SampledThread>,
@@ -49,7 +55,7 @@ pub struct SampledProcess {
     pub has_moved: bool,
 }
 
-/// A process outlasts its threads' timers for a while, as it gives back its memory.
+/// A process takes a while to give back its memory.
 fn is_exiting(stat: &Stat) -> bool {
     stat.flags & StatFlags::PF_EXITING.bits() != 0 || stat.signal & 1 << (libc::SIGKILL - 1) != 0
 }
@@ -70,6 +76,8 @@ impl SampledProcess {
         let stat = proc.stat().ok().filter(discovery::is_running)?;
         (discovery::owner(pid) == Some(uid)).then(|| Self {
             proc,
+            end: Pid::from_raw(pid as i32).and_then(|it| pidfd_open(it, PidfdFlags::empty()).ok()),
+            ended_ns: None,
             explained_ns: cpu_ns(&stat),
             scanned_bytes: stat.vsize,
             stat,
@@ -106,6 +114,7 @@ impl SampledProcess {
         process.begin(from_ns);
         self.find_threads(process, from_ns, tools);
         self.fit_timers(process, &tools.pace);
+        self.look(process, |_| true, tools);
     }
 
     /// Those that were born after `from_ns`, where the open interval begins, count from their birth.
@@ -140,10 +149,10 @@ impl SampledProcess {
             let Some(timer) = thread.timer.take() else {
                 continue;
             };
-            let mut is_spent = false;
+            let mut is_spent = timer.is_spent;
             timer.drain(|taken| {
                 thread.count_sample(taken.sample.header.detail);
-                is_spent = timer.is_single;
+                is_spent |= timer.is_single;
                 let call = take_sample(process, tid, taken, tools);
                 if let Some(call) = call.filter(|_| tid == process.record.pid) {
                     self.has_moved |=
@@ -215,12 +224,11 @@ impl SampledProcess {
         let stat =
             stat.filter(|_| !has_execed || discovery::owner(process.record.pid) == Some(uid));
         let Some(stat) = stat else {
-            let ends = self.threads.values().filter_map(|it| it.ended_ns);
             // The last of its unseen work cannot be told any more, and that time must not pass for idle.
             return Some(if self.has_unseen_work {
                 process.interval_from_ns()
             } else {
-                ends.max().unwrap_or(now_ns)
+                self.ended_ns.unwrap_or(now_ns)
             });
         };
         let from_ns = process.interval_from_ns();
@@ -258,6 +266,11 @@ impl SampledProcess {
             (!is_there).then_some((tid, end_ns))
         });
         ended.collect()
+    }
+
+    /// Whether some thread of it wanted a CPU for so much of the last span, and it has not been seen to end.
+    pub fn is_busy(&self, least: f64) -> bool {
+        self.ended_ns.is_none() && self.threads.values().any(|it| it.wanted_share() >= least)
     }
 
     /// Takes up to so much of the CPU time that no thread's totals have shown.
@@ -299,5 +312,12 @@ fn take_sample(
             system_call::returning_to(pid as i32, address, argument).unwrap_or(sample.call);
     }
     process.record_sample(&sample, sample.weight, walker, class, &mut tools.out);
-    (class.leaf.map(|it| it.frame.call)).or(walker.is_complete.then_some(0))
+    // A deep stack is cut short in the program. One that could not be followed may be inside MPI.
+    let (code, outermost) = (&process.code, walker.frames.last().copied().unwrap_or(0));
+    let is_programs = code
+        .space
+        .locate(outermost)
+        .is_some_and(|it| !it.object.is_system() && code.runtimes.mpi.role_of(it) == Role::Program);
+    let is_outside = walker.is_complete || is_programs && walker.frames.len() > 1;
+    (class.leaf.map(|it| it.frame.call)).or(is_outside.then_some(0))
 }

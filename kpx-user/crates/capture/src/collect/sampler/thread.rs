@@ -104,13 +104,16 @@ impl SampledThread {
         (time_ns as f64 / self.span_ns.max(1) as f64).min(1.0)
     }
 
-    /// These four are of the last span.
+    /// These are of the last span.
+    pub fn wanted_share(&self) -> f64 {
+        self.share(self.growth.running_ns + self.growth.queued_ns)
+    }
     pub fn running_share(&self) -> f64 {
         self.share(self.growth.running_ns)
     }
 
     fn has_blocked(&self) -> bool {
-        self.share(self.growth.running_ns + self.growth.queued_ns) < 1.0 - LEAST_SHARE
+        self.wanted_share() < 1.0 - LEAST_SHARE
     }
 
     /// Whether a look could show another wait than the last one.
@@ -123,7 +126,7 @@ impl SampledThread {
         self.running_share() >= LEAST_SHARE && (self.switches_often || self.has_blocked())
     }
 
-    /// Gives it the timer that its last span calls for. Idle threads are many, and get none, unless it is to show when a task ends.
+    /// Gives it the timer that its last span calls for. Idle threads are many, and get none but for a task's main one.
     pub fn fit_timer(&mut self, leads_task: bool, pace: &Pace) {
         if self.span_ns >= TELLING_NS {
             self.switches_often = !pace.allows_switches(self.growth.switches, self.span_ns);
@@ -159,6 +162,14 @@ impl SampledThread {
         }
     }
 
+    /// A single timer also hangs up when it has had its sample. If it had none, it is of no more use either.
+    pub fn note_hang_up(&mut self, now_ns: u64) {
+        match &mut self.timer {
+            Some(timer) if timer.is_single => timer.is_spent = true,
+            _ => self.ended_ns = Some(now_ns),
+        }
+    }
+
     pub fn count_sample(&mut self, cpu: u32) {
         self.samples += 1;
         self.migrations += u64::from(self.last_cpu.replace(cpu).is_some_and(|it| it != cpu));
@@ -174,28 +185,30 @@ impl SampledThread {
         }
     }
 
-    /// Ends a span, and returns whether the thread is still there. If not, only its timer knows how long it ran.
+    /// Ends a span, and returns whether the thread is still there.
     pub fn read(&mut self, span_ns: u64) -> bool {
         let now = KernelTotals::read(&self.schedstat).filter(|_| self.ended_ns.is_none());
-        let growth = now.map(|it| it.since(self.totals)).unwrap_or_else(|| {
-            let timed_ns = self
-                .timer
-                .as_ref()
-                .filter(|it| !it.is_single)
-                .and_then(Timer::running_ns);
-            let running_ns = timed_ns.map_or(0, |it| {
-                (self.timer_from_ns + it).saturating_sub(self.totals.running_ns)
-            });
-            let queued = self.growth.queued_ns as f64 / self.growth.running_ns.max(1) as f64;
-            KernelTotals {
-                running_ns,
-                queued_ns: (queued * running_ns as f64) as u64,
-                switches: 0,
-            }
-        });
-        (self.growth, self.span_ns) = (growth, span_ns);
-        self.totals = now.unwrap_or(self.totals);
+        self.growth = now.map_or_else(|| self.last_growth(span_ns), |it| it.since(self.totals));
+        (self.totals, self.span_ns) = (now.unwrap_or(self.totals), span_ns);
         now.is_some()
+    }
+
+    /// /proc forgets a thread as it ends. A repeating timer still knows how long it ran, and for the rest its
+    /// last span is taken to be like the one before.
+    fn last_growth(&self, span_ns: u64) -> KernelTotals {
+        let timed_ns = self
+            .timer
+            .as_ref()
+            .filter(|it| !it.is_single)
+            .and_then(Timer::running_ns);
+        let like_before = |time_ns| (self.share(time_ns) * span_ns as f64) as u64;
+        let running_ns =
+            timed_ns.map(|it| (self.timer_from_ns + it).saturating_sub(self.totals.running_ns));
+        KernelTotals {
+            running_ns: running_ns.unwrap_or_else(|| like_before(self.growth.running_ns)),
+            queued_ns: like_before(self.growth.queued_ns),
+            switches: 0,
+        }
     }
 
     pub fn running_ns(&self) -> u64 {

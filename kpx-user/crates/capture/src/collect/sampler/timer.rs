@@ -25,6 +25,7 @@ pub struct Timer {
     /// The periods that each sample stands for.
     pub weight: u32,
     pub is_single: bool,
+    pub is_spent: bool,
 }
 
 impl Timer {
@@ -38,6 +39,7 @@ impl Timer {
             ring,
             weight,
             is_single: false,
+            is_spent: false,
         })
     }
 
@@ -52,6 +54,7 @@ impl Timer {
             ring,
             weight,
             is_single: true,
+            is_spent: false,
         })
     }
 
