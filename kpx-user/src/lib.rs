@@ -7,4 +7,5 @@ mod cluster;
 pub mod fuzz;
 mod logging;
 mod naming;
+mod run_folder;
 mod watch;

@@ -1,17 +1,26 @@
-//! The log of `-v`. A thread of its own writes it, since a stalled stderr or link must not hold up
-//! the governor.
+//! What goes to stderr: messages, and the log of `-v`. A thread of its own writes the log, since a stalled
+//! stderr or link must not hold up the governor.
 
+use std::io::Write;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
+use kpx_records::wording::plain;
 
 /// The target of an agent's lines, which have their time already.
 pub const FORWARDED: &str = "kpx_agent";
 const MOST_QUEUED_LINES: usize = 10_000;
 const LONGEST_FLUSH: Duration = Duration::from_secs(2);
+
+/// One line on stderr. A closed stderr must not end a trace, so this does not use `eprintln`.
+pub fn say(text: &str) {
+    std::io::stderr()
+        .write_all(format!("{}\n", plain(text)).as_bytes())
+        .ok();
+}
 
 /// Empty once the log has ended.
 type LineQueue = Arc<Mutex<Option<SyncSender<String>>>>;

@@ -13,7 +13,7 @@ use kpx_capture::job::outputs::{Outputs, check_free};
 use kpx_capture::job::privileges;
 
 use super::output;
-use super::recordings::{FAILURE, RECORDING, Recordings, files_in};
+use super::recordings::Recordings;
 use super::trace::{TraceOptions, new_name};
 use super::{hosts, say};
 use crate::cluster::agent;
@@ -21,6 +21,7 @@ use crate::cluster::front_end::{self, ClusterProgress};
 use crate::cluster::hosts::file_stem;
 use crate::cluster::protocol::AgentWork;
 use crate::naming::name_torn;
+use crate::run_folder::{FAILURE, RECORDING, files_in};
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("job").required(true))]

@@ -204,7 +204,7 @@ fn copy(
 
 fn remove_archive(folder: &Path) {
     let events = folder.join(otf2::NAME);
-    let own = ["evt", "def"].map(|it| super::recordings::files_in(&events, it));
+    let own = ["evt", "def"].map(|it| crate::run_folder::files_in(&events, it));
     let anchors = ["otf2", "def"].map(|it| events.with_extension(it));
     for file in own.into_iter().flatten().chain(anchors) {
         std::fs::remove_file(file).ok();

@@ -12,9 +12,10 @@ use kpx_analysis::job_list::{Grouping, JobList, JobRow};
 use kpx_capture::job::caller::as_caller;
 
 use super::output::{self, Format};
-use super::recordings::{RECORDING, Recordings, files_in};
+use super::recordings::Recordings;
 use super::say;
 use crate::naming::name_torn;
+use crate::run_folder::{RECORDING, files_in};
 use crate::watch::folder::age;
 
 #[derive(Clone, Copy, clap::ValueEnum)]

@@ -16,7 +16,7 @@ mod output;
 mod per_rank;
 mod predict;
 mod progress;
-pub(crate) mod recordings;
+mod recordings;
 mod report;
 mod sources;
 mod spool;
@@ -27,15 +27,14 @@ mod values;
 mod watch;
 
 use std::ffi::OsString;
-use std::io::Write;
+
 use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
 use kpx_capture::job::privileges;
-use kpx_records::wording::plain;
 
-use crate::logging;
+use crate::logging::{self, say};
 
 /// Attach to a running MPI, OpenMP or threaded job, or start one, and say where its time goes
 #[derive(Parser)]
@@ -146,13 +145,6 @@ fn require(holds: bool, rule: &str) {
         )
         .exit();
     }
-}
-
-/// One line on stderr. A closed stderr must not end a trace, so this does not use `eprintln`.
-pub(crate) fn say(text: &str) {
-    std::io::stderr()
-        .write_all(format!("{}\n", plain(text)).as_bytes())
-        .ok();
 }
 
 pub fn complain(error: &anyhow::Error) {

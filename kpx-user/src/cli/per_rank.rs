@@ -13,8 +13,8 @@ use anyhow::{Context, Result};
 use kpx_capture::job::privileges;
 use kpx_capture::recorder::greeting::{Listener, SocketName};
 
-use super::recordings::RECORDING;
 use super::say;
+use crate::run_folder::RECORDING;
 
 /// Each tracer that goes without an answer has failed, and has said why.
 const MOST_TRACERS: usize = 1000;

@@ -18,11 +18,9 @@ use kpx_records::observation::StallNote;
 use kpx_records::wording::seconds;
 
 use super::progress::ProgressSpinner;
+use crate::run_folder::{FAILURE, RECORDING, files_in};
 use crate::watch::folder;
 
-/// The extensions of a host's recording, and of the note on why it failed.
-pub const RECORDING: &str = "kpx";
-pub const FAILURE: &str = "failed";
 const ANALYSING: &str = "Analysing";
 
 /// The part of the report's window that is wanted.
@@ -63,16 +61,6 @@ pub struct Recordings {
     lost_hosts: Vec<(String, String)>,
     /// What a watched job's hosts have noted beside their recordings.
     stall_notes: Vec<StallNote>,
-}
-
-pub fn files_in(folder: &Path, extension: &str) -> Vec<PathBuf> {
-    let entries = folder.read_dir().into_iter().flatten().flatten();
-    let mut paths: Vec<_> = entries
-        .map(|it| it.path())
-        .filter(|it| it.extension().is_some_and(|it| it == extension))
-        .collect();
-    paths.sort();
-    paths
 }
 
 impl Recordings {

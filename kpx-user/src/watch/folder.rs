@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use kpx_records::Reader;
 use kpx_records::observation::{Communicator, StallNote, Wait};
 
-use crate::cli::recordings::{RECORDING, files_in};
+use crate::run_folder::{RECORDING, files_in};
 
 const STALL: &str = "stall";
 /// It does nothing here, but tells `watch`'s folders from others, which are never pruned.

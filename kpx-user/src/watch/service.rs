@@ -25,7 +25,7 @@ use super::finder::{FoundJob, JobFinder};
 use super::metrics::{JobMetrics, Metrics};
 use super::protocol::{Assignment, Channel, MOST_PIDS, News, Status, WatchSettings};
 use super::worker::host_name;
-use crate::cli::say;
+use crate::logging::say;
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);

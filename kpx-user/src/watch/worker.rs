@@ -18,7 +18,7 @@ use super::folder::JobFolder;
 use super::protocol::{Assignment, Channel, News, Status};
 use super::stalls::StallDetector;
 use super::totals::TotalsSink;
-use crate::cli::say;
+use crate::logging::say;
 
 /// The host's name, as a part of a file's.
 pub fn host_name(host: &Host) -> String {
