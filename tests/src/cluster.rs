@@ -39,7 +39,7 @@ impl Cluster {
         for service in services {
             command.arg(beds.join(service)).arg(stage.folder());
         }
-        let mut bed = stage.spawn(command.args(["sh", "-c", "echo ready; exec sleep 1000"]));
+        let mut bed = stage.spawn(command.args(["sh", "-c", "echo ready; exec sleep 3000"]));
         bed.wait_until("the test hosts", |bed| bed.stdout().contains("ready"));
         Self { bed, stage }
     }

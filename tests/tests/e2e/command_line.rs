@@ -10,6 +10,7 @@ fn help() {
     insta::assert_snapshot!("help", help(&[]));
     insta::assert_snapshot!("cluster_help", help(&["cluster"]));
     insta::assert_snapshot!("report_help", help(&["report"]));
+    insta::assert_snapshot!("watch_help", help(&["watch"]));
 }
 
 #[test]
@@ -33,6 +34,11 @@ fn wrong_usage_exits_with_2() {
         &["cluster", "--slurm-job", "1; x"],
         &["stuck"],
         &["top"],
+        &["watch"],
+        &["watch", "--dir", "jobs", "--listen", "everywhere"],
+        &["watch", "--dir", "jobs", "--name", "("],
+        &["jobs"],
+        &["jobs", ".", "--by", "colour"],
         &["compare", "one.kpx"],
         &["export", "run.kpx", "-o", "run.csv"],
         &["report", "run.kpx", "--format", "html"],

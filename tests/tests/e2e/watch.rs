@@ -107,6 +107,7 @@ fn a_kill_of_the_service_loses_seconds_and_a_users_own_trace_works_beside_it() {
         report.elapsed(),
         0.1 * report.elapsed(),
     );
+    assert!(!report["functions"].to_string().contains("too brief"));
     assert!(!watcher.stop().contains("warning"));
 }
 

@@ -163,14 +163,7 @@ fn two_users_jobs_are_recorded_and_ranked_and_the_deadlock_alone_raises_an_alert
             .unwrap_or_default()
     };
 
-    let (_own, stuck) = submit(
-        &cluster,
-        USERS[0].1,
-        &["--nodes=2", "--ntasks=2"],
-        &hangs,
-        &format!("{MPIRUN} nice -n 19 ./app ring"),
-    );
-    // The hosts have two cores between them, so the deadlock gives way, and these take turns.
+    // The hosts have two cores between them, so the jobs take turns.
     let mut ended = Vec::new();
     for ((user, uid), work) in USERS.into_iter().zip(["20 20", "1 20"]) {
         let script = format!("{MPIRUN} ./app {work}");
@@ -216,7 +209,17 @@ fn two_users_jobs_are_recorded_and_ranked_and_the_deadlock_alone_raises_an_alert
         0.15,
     );
 
+    let (_own, stuck) = submit(
+        &cluster,
+        USERS[0].1,
+        &["--nodes=2", "--ntasks=2"],
+        &hangs,
+        &format!("{MPIRUN} ./app ring"),
+    );
     assert_alert_is_for(&cluster, &stuck);
+    wait_until("as much of the deadlock", || {
+        state_of(&stuck)["elapsed_s"].number() > report.elapsed()
+    });
     assert_dashboard_has_data(&cluster);
     assert_promtool_accepts(stage, &watchers[0].metrics());
 

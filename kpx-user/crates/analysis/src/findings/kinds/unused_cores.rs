@@ -13,6 +13,7 @@ const KIND: FindingKind = FindingKind {
 };
 /// A few cores are often left to the system on purpose.
 const LEAST_SHARE: f64 = 0.2;
+const ADVICE: &str = "Start as many tasks and threads as it has cores, or ask for fewer, unless it needs their memory.";
 
 pub fn detect<'a>(inputs: &'a FindingInputs) -> Vec<Candidate<'a>> {
     let report = inputs.report;
@@ -30,13 +31,11 @@ pub fn detect<'a>(inputs: &'a FindingInputs) -> Vec<Candidate<'a>> {
         return Vec::new();
     }
     let cost = Cost::measured(inputs.window_s * (cores - workers) as f64 / cores as f64);
-    let describe = move || {
-        Description {
+    let describe = move || Description {
         ranks: report.ranks.iter().map(|it| it.rank).collect(),
         message: format!("The job has {cores} cores, and works on {workers}."),
-        advice: "Start as many tasks and threads as it has cores, or ask for fewer, unless it needs their memory.".to_owned(),
+        advice: ADVICE.to_owned(),
         ..Description::default()
-    }
     };
     // The work may not scale, and the threads that there are lose no time.
     vec![Candidate {

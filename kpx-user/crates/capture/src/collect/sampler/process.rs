@@ -78,7 +78,7 @@ impl SampledProcess {
             proc,
             end: Pid::from_raw(pid as i32).and_then(|it| pidfd_open(it, PidfdFlags::empty()).ok()),
             ended_ns: None,
-            explained_ns: cpu_ns(&stat),
+            explained_ns: 0,
             scanned_bytes: stat.vsize,
             stat,
             threads: BTreeMap::new(),
@@ -106,13 +106,12 @@ impl SampledProcess {
         } else {
             now_ns
         };
-        self.explained_ns = if born_ns >= earliest_ns {
-            0
-        } else {
-            self.explained_ns
-        };
         process.begin(from_ns);
         self.find_threads(process, from_ns, tools);
+        if born_ns < earliest_ns {
+            // Read before the threads' totals, it would leave work that none of them explains.
+            self.explained_ns = cpu_ns(self.proc.stat().as_ref().unwrap_or(&self.stat));
+        }
         self.fit_timers(process, &tools.pace);
         self.look(process, |_| true, tools);
     }
