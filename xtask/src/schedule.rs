@@ -13,6 +13,8 @@ pub enum Company {
     Builds,
     Parallel,
     Quick,
+    /// Nothing either, and it runs only if asked for.
+    Long,
 }
 
 pub fn assign<'a>(
@@ -29,6 +31,7 @@ pub fn assign<'a>(
             "[beside builds]" => section = Company::Builds,
             "[parallel]" => section = Company::Parallel,
             "[quick]" => section = Company::Quick,
+            "[long]" => section = Company::Long,
             _ => {
                 let is_meant =
                     |name: &str| name == line || line.ends_with("::") && name.starts_with(line);

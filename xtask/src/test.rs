@@ -16,8 +16,11 @@ use crate::{ebpf, layers, lint, recorder, setup, workspace};
 #[derive(clap::Args)]
 pub struct Options {
     /// Only Rust's linters, the unit tests, and the quick end-to-end tests of tests/schedule.txt
-    #[arg(long, conflicts_with_all = ["all_mpi", "filter"])]
+    #[arg(long, conflicts_with_all = ["all_mpi", "long", "filter"])]
     quick: bool,
+    /// Also run the long tests of tests/schedule.txt
+    #[arg(long)]
+    long: bool,
     /// Also test with conda-forge's Open MPI 4 and 5, MPICH 4 and 5, and Intel MPI
     #[arg(long)]
     all_mpi: bool,
@@ -108,7 +111,11 @@ fn full(steps: &Steps, options: &Options) -> Option<()> {
         },
     );
     steps.run("unit tests", |sh| unit_tests(sh, build, None));
-    run("end-to-end tests alone", &[Company::Nothing])
+    let alone = [Company::Nothing, Company::Long];
+    run(
+        "end-to-end tests alone",
+        &alone[..=usize::from(options.long)],
+    )
 }
 
 /// Gives `kpx-trace`, and the executable of the end-to-end tests.

@@ -7,8 +7,8 @@ use std::path::Path;
 use std::process::Command;
 
 use kpx_tests::{
-    Cluster, Json, Mpi, Process, Report, Stage, Watcher, kpx_trace, marked_line, prometheus_tool,
-    run, wait_for, wait_until,
+    Cluster, Guest, Json, Mpi, Process, Report, Stage, Watcher, kpx_trace, marked_line,
+    prometheus_tool, run, wait_for, wait_until,
 };
 use serde_json::{Value, json};
 
@@ -308,4 +308,46 @@ fn steps_are_summed_an_opt_out_holds_and_only_slurm_names_a_job() {
         [id.as_str()]
     );
     watcher.stop();
+}
+
+/// Slurm refuses version 2 where version 1 is mounted too, so this takes a guest.
+#[test]
+fn a_process_that_has_left_its_parents_is_found_by_slurms_own_control_groups() {
+    const SCRIPT: &str = r#"
+        SLURM_CONF=$PWD/slurm.conf sbatch --wrap '(./orphan &); touch started; sleep 100'
+        await test -e started
+        cat /proc/"$(pidof orphan)"/cgroup
+        kpx-trace watch --dir jobs --budget 20% 2>watch.log &
+        is_listed() { kpx-trace jobs jobs --format json >list.json && grep -q '"program": *"orphan"' list.json; }
+        await is_listed"#;
+    let libraries = format!("/usr/lib/{}-linux-gnu/slurm-wlm", std::env::consts::ARCH);
+    let libraries = fs::read_dir(libraries)
+        .unwrap()
+        .map(|it| it.unwrap().path());
+    let programs = [
+        "sbin/slurmctld",
+        "sbin/slurmd",
+        "sbin/slurmstepd",
+        "bin/sbatch",
+    ];
+    let guest = programs
+        .map(|it| Path::new("/usr").join(it))
+        .into_iter()
+        .chain(libraries)
+        .fold(Guest::default(), Guest::with);
+    for (version, group) in [("v1", "/uid_0/job_1/"), ("v2", "slurmstepd.scope/job_1/")] {
+        let stage = Stage::default();
+        stage.copy_in(&kpx_tests::source("slurm-with-cgroups"), "slurm");
+        stage.write("orphan", "#!/bin/sh\nwhile :; do :; done");
+        let outcome = guest.run(
+            &stage,
+            &format!("chmod +x orphan; ./slurm {version}{SCRIPT}"),
+        );
+        assert_mentions(&outcome.success().stdout, &[group]);
+        let list: Value = serde_json::from_str(&stage.read("list.json")).unwrap();
+        assert_eq!(
+            Vec::from_iter(list["jobs"].items().iter().map(|it| it["job"].text())),
+            ["1"]
+        );
+    }
 }
