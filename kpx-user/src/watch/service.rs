@@ -1,7 +1,7 @@
 //! Looks for jobs about once a second, and gives each a worker when the budget allows.
 //!
 //! Starting a worker costs what a job earns in its first quarter of a minute. A small fund lets younger jobs start
-//! at once. Each pays back what it can, so a stream of short jobs empties the fund, and then only some are recorded.
+//! at once. Each pays back what it can, so a stream of short jobs drains the fund, and then only its longer ones are recorded.
 
 use std::collections::BTreeMap;
 use std::os::unix::process::CommandExt;
@@ -36,9 +36,9 @@ const LOOKS_SHARE: f64 = 0.05;
 const MOST_SAVED_S: f64 = 0.05;
 /// In CPU time: what a worker typically takes to start, and the fund.
 const START_S: f64 = 0.02;
-const FUND_S: f64 = 0.3;
+const FUND_S: f64 = 0.6;
 /// The share of a job's budget for its worker. Its timers' interrupts and the looks take the rest.
-const WORKERS_SHARE: f64 = 0.75;
+const WORKERS_SHARE: f64 = 0.6;
 /// Of a job whose workers keep dying.
 const MOST_WORKERS: u32 = 3;
 const LONGEST_FAREWELL: Duration = Duration::from_secs(5);
@@ -50,6 +50,17 @@ struct WatchedJob {
     channel: Option<Channel>,
     has_told_of_steps: bool,
     status: Option<Status>,
+}
+
+impl WatchedJob {
+    fn earned_s(&self, budget: f64) -> f64 {
+        WORKERS_SHARE * budget * self.found_at.elapsed().as_secs_f64()
+    }
+}
+
+/// Below its half, the fund advances ever less, and so is kept for the jobs that have shown that they last.
+fn is_start_paid(earned_s: f64, fund_s: f64) -> bool {
+    earned_s + START_S * (2.0 * fund_s / FUND_S).clamp(0.0, 1.0) >= START_S
 }
 
 pub struct Service {
@@ -114,6 +125,10 @@ impl Service {
                 () = signals.ending() => break,
                 () = tokio::time::sleep(pause) => {}
             }
+            if self.jobs.is_empty() {
+                // Or a host with only short jobs would never again record one.
+                self.fund_s = FUND_S.min(self.fund_s + IDLE_SHARE * pause.as_secs_f64());
+            }
             let cpu_s = own_cpu_s();
             self.look()?;
             saved_s -= own_cpu_s() - cpu_s;
@@ -165,8 +180,7 @@ impl Service {
                 ..News::default()
             };
             job.channel.iter().for_each(|it| drop(it.send(&last)));
-            let earned_s =
-                WORKERS_SHARE * self.settings.budget * job.found_at.elapsed().as_secs_f64();
+            let earned_s = job.earned_s(self.settings.budget);
             self.fund_s += if job.workers == 0 {
                 earned_s.min(FUND_S - self.fund_s).max(0.0)
             } else {
@@ -217,12 +231,11 @@ impl Service {
                 }
             }
         }
-        let has_earned =
-            WORKERS_SHARE * self.settings.budget * job.found_at.elapsed().as_secs_f64() >= START_S;
+        let is_paid = is_start_paid(job.earned_s(self.settings.budget), self.fund_s);
         let is_due = job.channel.is_none()
             && job.workers < MOST_WORKERS
             && !found.new_pids.is_empty()
-            && (has_earned || self.fund_s > 0.0);
+            && is_paid;
         if let Some(uid) = found.uid.filter(|_| is_due) {
             let user = self
                 .user_names
@@ -287,4 +300,17 @@ fn start_worker(
         command.stdin(other_end).stdout(Stdio::null()).spawn()?,
         channel,
     ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_emptier_the_fund_the_more_a_job_must_have_earned() {
+        for (fund, least) in [(1.0, 0.0), (0.5, 0.0), (0.25, 0.5), (0.0, 1.0), (-1.0, 1.0)] {
+            let is_paid = |earned: f64| is_start_paid(earned * START_S, fund * FUND_S);
+            assert!(is_paid(least + 0.01) && !is_paid(least - 0.01), "{fund}");
+        }
+    }
 }

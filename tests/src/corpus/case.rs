@@ -37,6 +37,8 @@ pub struct Case {
     pub ranks: usize,
     /// Of LAMMPS.
     pub steps: u32,
+    /// About how many times longer it is to run. CP2K ignores it.
+    pub length: u32,
 }
 
 impl Case {
@@ -47,6 +49,7 @@ impl Case {
             plant,
             ranks: 2,
             steps: 700,
+            length: 1,
         }
     }
 }

@@ -21,9 +21,13 @@ fn input(name: &str) -> PathBuf {
 /// Puts the input on the stage, and gives the words that follow `env`.
 pub(super) fn prepare(case: Case, stage: &Stage) -> Vec<OsString> {
     let plant = format!("{:?}", case.plant).to_lowercase();
+    let length = case.length;
     let (words, file) = match case.program {
         RealProgram::Lammps => (
-            format!("lmp -var plant {plant} -var steps {} -in", case.steps),
+            format!(
+                "lmp -var plant {plant} -var steps {} -in",
+                case.steps * length
+            ),
             Some("slab.lmp"),
         ),
         RealProgram::OpenFoam => {
@@ -38,20 +42,24 @@ pub(super) fn prepare(case: Case, stage: &Stage) -> Vec<OsString> {
             }
             prepare_gromacs(stage, &parameters);
             let pme = u8::from(case.plant == Plant::Pme);
-            let run = format!("gmx_mpi mdrun -nsteps 1800 -npme {pme} -notunepme -ntomp 1");
+            let steps = 1800 * length;
+            let run = format!("gmx_mpi mdrun -nsteps {steps} -npme {pme} -notunepme -ntomp 1");
             (run, None)
         }
         RealProgram::Cp2k => (
             "CP2K_DATA_DIR=/usr/share/cp2k cp2k.psmp -i".into(),
             Some("cp2k_water.inp"),
         ),
-        RealProgram::Gpaw => ("/usr/bin/gpaw python".into(), Some("gpaw_water.py")),
+        RealProgram::Gpaw => (
+            format!("LENGTH={length} /usr/bin/gpaw python"),
+            Some("gpaw_water.py"),
+        ),
         RealProgram::Meep => (
-            format!("PLANT={plant} /usr/bin/python3"),
+            format!("PLANT={plant} LENGTH={length} /usr/bin/python3"),
             Some("meep_guide.py"),
         ),
         RealProgram::Hpcc => {
-            stage.write("hpccinf.txt", hpcc_input(2000));
+            stage.write("hpccinf.txt", hpcc_input(2000 * length.isqrt()));
             ("hpcc".into(), None)
         }
     };
@@ -80,11 +88,14 @@ fn prepare_cavity(case: Case, stage: &Stage) {
     stage
         .run(copy.arg("-r").arg(input("cavity/.")).arg("."))
         .success();
+    let end = format!("endTime {};", 0.055 * f64::from(case.length));
+    let mut settings = stage
+        .read("system/controlDict")
+        .replace("endTime 0.055;", &end);
     if case.plant == Plant::Output {
-        let settings = stage.read("system/controlDict");
-        let settings = settings.replace("writeInterval 1000;", "writeInterval 1;");
-        stage.write("system/controlDict", settings);
+        settings = settings.replace("writeInterval 1000;", "writeInterval 1;");
     }
+    stage.write("system/controlDict", settings);
     let header = |class, object| {
         format!("FoamFile {{ version 2.0; format ascii; class {class}; object {object}; }}\n")
     };

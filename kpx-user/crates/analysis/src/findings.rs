@@ -22,7 +22,7 @@ mod slow_code;
 use self::candidate::Candidate;
 use self::claims::UnclaimedTime;
 pub use self::inputs::FindingInputs;
-use crate::report::{Finding, FindingKind, SHORTEST_WINDOW_S};
+use crate::report::{Finding, FindingKind};
 use crate::stats::total;
 
 /// A larger loss of overall efficiency has to be accounted for.
@@ -108,7 +108,7 @@ fn detect<'a>(inputs: &'a FindingInputs) -> Vec<Candidate<'a>> {
     let mut candidates: Vec<Candidate> = kinds::DETECTORS
         .iter()
         .flat_map(|detect| detect(inputs))
-        .filter(|it| it.has_own_samples || inputs.window_s >= SHORTEST_WINDOW_S)
+        .filter(|it| it.has_own_samples || inputs.window_s >= inputs.report.shortest_window_s())
         .collect();
     let with_gpu = inputs.report.job.gpu.map(|_| kinds::NORMAL_WITH_A_GPU);
     let replaced: Vec<FindingKind> = candidates

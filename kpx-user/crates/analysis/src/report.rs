@@ -32,7 +32,9 @@ pub use crate::time::{TimePart, Times};
 
 pub(crate) const SCHEMA: u32 = 1;
 /// A shorter window shows start-up, not the program.
-pub(crate) const SHORTEST_WINDOW_S: f64 = 0.05;
+const SHORTEST_WINDOW_S: f64 = 0.05;
+/// That of a watched job, which has a sample or two in the other.
+const SHORTEST_WATCHED_S: f64 = 0.5;
 
 #[derive(Serialize)]
 pub struct Report {
@@ -85,8 +87,15 @@ pub struct Report {
 }
 
 impl Report {
+    pub(crate) fn shortest_window_s(&self) -> f64 {
+        match self.job.watched {
+            Some(_) => SHORTEST_WATCHED_S,
+            None => SHORTEST_WINDOW_S,
+        }
+    }
+
     pub(crate) fn is_long_enough(&self) -> bool {
-        self.elapsed_s >= SHORTEST_WINDOW_S
+        self.elapsed_s >= self.shortest_window_s()
     }
 
     pub fn why_no_finding(&self) -> &'static str {

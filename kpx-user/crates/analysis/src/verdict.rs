@@ -1,13 +1,13 @@
 //! Grades a run by its overall efficiency and its findings.
 
-use crate::report::{Grade, Report, SHORTEST_WINDOW_S};
+use crate::report::{Grade, Report};
 use crate::stats::{max, total};
 
 /// No run is good whose findings cost this share of it.
 const COSTLY: f64 = 0.1;
 
 pub fn verdict(report: &Report) -> Option<Grade> {
-    if report.job.gpu.is_some() || report.elapsed_s < SHORTEST_WINDOW_S {
+    if report.job.gpu.is_some() || !report.is_long_enough() {
         return None;
     }
     // A stall on a cache line passes for work, and a thread that waits all the time does not count.

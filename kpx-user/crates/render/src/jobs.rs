@@ -40,7 +40,7 @@ fn of_jobs(jobs: &[JobRow]) -> Block {
         .right("cores", |it| {
             or_unknown(it.cores.map(|it| count(it.into())))
         })
-        .right("time", |it| {
+        .right("watched", |it| {
             or_unknown(it.efficiency.map(|_| seconds(it.elapsed_s)))
         })
         .right("efficiency", |it| efficiency(it.efficiency))

@@ -1,12 +1,12 @@
 //! What the service costs, idle and with a stream of jobs, and what it makes of real programs.
 
+use std::path::Path;
 use std::process::Command;
 use std::time::Instant;
 
 use kpx_tests::corpus::{Case, Plant, RealProgram};
-use kpx_tests::{Cluster, Json, Mpi, Stage, Watcher, kpx_trace, run, wait_for};
+use kpx_tests::{Cluster, Json, Mpi, Report, Stage, Watcher, kpx_trace, run, wait_for};
 use procfs::process::Process;
-use serde_json::Value;
 
 use crate::table::{MIB, Target, Unit, attempt, row};
 use crate::{corpus, job, pause};
@@ -43,6 +43,10 @@ fn memory_bytes(pid: i32) -> [f64; 2] {
     [status.vmrss, status.rssanon].map(|it| it.unwrap_or(0) as f64 * 1024.0)
 }
 
+fn reported_cost(folder: &Path) -> f64 {
+    Report::of_recording(folder)["overhead"]["estimated"].number()
+}
+
 pub fn idle() {
     let cluster = Cluster::with_slurm();
     let watcher = Watcher::start(&cluster, "n01", &["--name=^absent$"]);
@@ -66,11 +70,17 @@ pub fn idle() {
 /// An alarm gets thirty times less patience than by default, as the runs are short.
 pub fn real_programs() {
     let cluster = Cluster::bare();
-    let (mut seen, mut alarms) = (Vec::new(), 0);
+    let watcher = Watcher::start(&cluster, "n01", &["--name=^mpirun", "--stuck-after=1s"]);
+    let mut seen = Vec::new();
     for case in corpus::cases() {
+        let length = match (case.program, case.plant) {
+            (RealProgram::Meep, _) => 60,
+            (RealProgram::OpenFoam, _) => 24,
+            (_, Plant::Output | Plant::Pme | Plant::Uneven) => 4,
+            _ => 8,
+        };
+        let case = Case { length, ..case };
         attempt(&case.to_string(), || {
-            // One service would not record so many short jobs in a row.
-            let watcher = Watcher::start(&cluster, "n01", &["--name=^mpirun", "--stuck-after=1s"]);
             let stage = Stage::default();
             stage
                 .run(&mut cluster.on_host("n01", &case.prepare(&stage)))
@@ -80,20 +90,24 @@ pub fn real_programs() {
                 jobs.into_iter()
                     .find(|it| it["state"] == "ended" && !seen.contains(&it["job"]))
             });
-            let label = format!(
-                "{case}: efficiency, with {}",
-                job["finding"]["kind"].as_str().unwrap_or("no finding")
+            let (label, folder) = (
+                format!(
+                    "{case}: cost over {:.1} s, with {}",
+                    job["elapsed_s"].number(),
+                    job["finding"]["kind"].as_str().unwrap_or("no finding")
+                ),
+                cluster.stage.path("jobs").join(job["job"].text()),
             );
             row(
                 &label,
                 Unit::Percent,
-                &[job["efficiency"].number()],
-                Target::None,
+                &[reported_cost(&folder)],
+                Target::AtMost(BUDGET),
             );
             seen.push(job["job"].clone());
-            alarms += watcher.stop().matches("is stuck").count();
         });
     }
+    let alarms = watcher.stop().matches("is stuck").count();
     row("Alarms", Unit::Count, &[alarms as f64], Target::AtMost(0.0));
 }
 
@@ -232,14 +246,11 @@ fn describe_recordings(cluster: &Cluster) {
         Target::None,
     );
     let long = folder.join(long[0]["job"].text());
-    let report: Value = serde_json::from_str(&run(kpx_trace()
-        .args(["report", "--format=json"])
-        .arg(&long)))
-    .expect("parse a report");
+
     row(
         "The long job's reported cost",
         Unit::Percent,
-        &[report["overhead"]["estimated"].number()],
+        &[reported_cost(&long)],
         Target::AtMost(BUDGET),
     );
     let bytes = long

@@ -42,7 +42,7 @@ use crate::unprivileged::sample_own_thread;
 const LEAST_BUSY: f64 = 0.1;
 
 /// Naming the code is left to the reader of a job that has not saved so much of its budget.
-const NAMING_NS: f64 = 20e6;
+const NAMING_NS: f64 = 100e6;
 
 /// Measures the host and the cost of a timer's interrupt, once for all jobs.
 pub fn measure_host() -> Result<(Host, u64)> {

@@ -7,7 +7,7 @@ use crate::report::{FindingKind, Symptom};
 
 const KIND: FindingKind = FindingKind {
     key: "unused_cores",
-    title: "Idle cores",
+    title: "Leaving cores idle",
     sections: &["ranks"],
     symptom: Symptom::Code,
 };

@@ -53,6 +53,8 @@ pub struct SampledProcess {
     last_call: u32,
     /// A sample has shown its main thread in the program's own code, or in another MPI call than before.
     pub has_moved: bool,
+    /// A child of it has ended in the last span.
+    pub has_reaped: bool,
 }
 
 /// A process takes a while to give back its memory.
@@ -86,6 +88,7 @@ impl SampledProcess {
             ticks: 0,
             last_call: 0,
             has_moved: false,
+            has_reaped: false,
         })
     }
 
@@ -248,6 +251,7 @@ impl SampledProcess {
         if has_lost_thread || stat.num_threads != self.threads.len() as i64 {
             self.find_threads(process, from_ns, tools);
         }
+        self.has_reaped = stat.cminflt != self.stat.cminflt;
         self.stat = stat;
         None
     }

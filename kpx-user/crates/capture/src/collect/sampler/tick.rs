@@ -186,8 +186,11 @@ impl JobSampler {
 
     /// A rank spins while it waits, so only its stacks tell.
     fn note_progress(&mut self, busy: f64, now_ns: u64) {
-        let mut has_moved = self.table.ranks().next().is_none()
-            && (busy >= LEAST_RUNNING || self.has_steps && self.processes.is_empty());
+        let runs_brief_steps = self.has_steps
+            && !self.table.iter().any(is_task)
+            && (self.processes.is_empty() || self.processes.values().any(|it| it.has_reaped));
+        let mut has_moved =
+            runs_brief_steps || self.table.ranks().next().is_none() && busy >= LEAST_RUNNING;
         self.each(|sampled, process, _| {
             has_moved |= std::mem::take(&mut sampled.has_moved) && process.is_rank()
         });
