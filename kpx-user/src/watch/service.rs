@@ -1,6 +1,6 @@
 //! Looks for jobs about once a second, and gives each a worker when the budget allows.
 //!
-//! Starting a worker costs what a job earns in its first quarter of a minute. A small fund lets younger jobs start
+//! Starting a worker costs what a job earns in its first twenty seconds. A small fund lets younger jobs start
 //! at once. Each pays back what it can, so a stream of short jobs drains the fund, and then only its longer ones are recorded.
 
 use std::collections::BTreeMap;
@@ -38,7 +38,7 @@ const MOST_SAVED_S: f64 = 0.05;
 const START_S: f64 = 0.02;
 const FUND_S: f64 = 0.6;
 /// The share of a job's budget for its worker. Its timers' interrupts and the looks take the rest.
-const WORKERS_SHARE: f64 = 0.6;
+const WORKERS_SHARE: f64 = 0.55;
 /// Of a job whose workers keep dying.
 const MOST_WORKERS: u32 = 3;
 const LONGEST_FAREWELL: Duration = Duration::from_secs(5);

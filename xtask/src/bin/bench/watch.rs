@@ -5,8 +5,9 @@ use std::process::Command;
 use std::time::Instant;
 
 use kpx_tests::corpus::{Case, Plant, RealProgram};
-use kpx_tests::{Cluster, Json, Mpi, Report, Stage, Watcher, kpx_trace, run, wait_for};
+use kpx_tests::{Cluster, Json, Mpi, Report, Stage, Watcher, descendants, kpx_trace, wait_for};
 use procfs::process::Process;
+use serde_json::Value;
 
 use crate::table::{MIB, Target, Unit, attempt, row};
 use crate::{corpus, job, pause};
@@ -15,9 +16,9 @@ const BUDGET: f64 = 0.002;
 const IDLE_S: f64 = 70.0;
 /// Of the jobs of the stream, in turn. With Slurm's own time, 200 of them and the unwatched ones take half an hour.
 const LENGTHS_S: [f64; 10] = [0.3, 1.0, 2.0, 3.0, 4.0, 5.0, 7.0, 9.0, 12.0, 20.0];
-const JOBS: usize = 200;
-/// After so many rounds of those lengths comes one of jobs that opt out.
-const ROUNDS_PER_UNWATCHED: usize = 5;
+/// The jobs of one round in so many opt out, which leaves 20 rounds that are watched.
+const ROUNDS: usize = 27;
+const UNWATCHED_ONE_IN: usize = 4;
 
 /// Of the service, with its workers, whether they have ended or not.
 fn cpu_s(watcher: &Watcher) -> f64 {
@@ -114,11 +115,13 @@ pub fn real_programs() {
 /// Each host has one core, which its service shares with its jobs: short ones on n01, and LAMMPS throughout on n02.
 pub fn stream() {
     let (cluster, stage) = (Cluster::with_slurm(), Stage::default());
-    let watchers = [("n01", 0), ("n02", 1)].map(|(host, cpu)| {
-        let watcher = Watcher::start(&cluster, host, &[]);
-        run(Command::new("taskset").args(["-acp", &cpu.to_string(), &watcher.pid.to_string()]));
-        watcher
-    });
+    let watchers = ["n01", "n02"].map(|host| Watcher::start(&cluster, host, &[]));
+    // Slurm and this program keep off the short jobs' core.
+    let own = std::process::id() as i32;
+    for pid in descendants(own).into_iter().chain([own]) {
+        let cpu = if pid == watchers[0].pid { "0" } else { "1" };
+        stage.run(Command::new("taskset").args(["-acp", cpu, &pid.to_string()]));
+    }
     let srun = |host: &str, cpu: &str| {
         let mut command = cluster.login("srun");
         command.args(["--mpi=pmi2", "--nodelist", host, "taskset", "-c", cpu]);
@@ -142,60 +145,59 @@ pub fn stream() {
     .args(lammps.words(&stage));
     let _long = stage.spawn(&mut long);
     let program = job::program("undisturbed.c").build(&Mpi::mpich());
-    let (start, before_s) = (Instant::now(), watchers.each_ref().map(cpu_s));
-    let (mut rounds, mut early, mut watched_s) = ([Vec::new(), Vec::new()], None, 0.0);
-    for round in 0..JOBS / LENGTHS_S.len() * (ROUNDS_PER_UNWATCHED + 1) / ROUNDS_PER_UNWATCHED {
-        let is_unwatched = round % (ROUNDS_PER_UNWATCHED + 1) == ROUNDS_PER_UNWATCHED / 2;
-        let (round_start, mut lost_s) = (Instant::now(), 0.0);
+    let (start, before_s) = (Instant::now(), cpu_s(&watchers[1]));
+    let (mut rounds, mut memory, mut watched_s, mut spent_s) =
+        ([Vec::new(), Vec::new()], Vec::new(), 0.0, 0.0);
+    for round in 0..ROUNDS {
+        let is_unwatched = round % UNWATCHED_ONE_IN == 1;
+        let (round_start, earlier_s, mut shares) = (Instant::now(), cpu_s(&watchers[0]), [0.0; 2]);
         for (place, length_s) in LENGTHS_S.into_iter().enumerate() {
             let (mut command, number) = (srun("n01", "0"), round * LENGTHS_S.len() + place);
             command.env("KPX_WATCH", if is_unwatched { "0" } else { "1" });
-            stage
-                .run(
-                    command
-                        .arg(&program)
-                        .args([length_s.to_string(), number.to_string()]),
-                )
-                .success();
-            lost_s += stage.notes(number)["lost_s"];
+            command
+                .arg(&program)
+                .args([length_s.to_string(), number.to_string()]);
+            stage.run(&mut command).success();
+            for (share, key) in shares.iter_mut().zip(["queued_s", "lost_s"]) {
+                *share += stage.notes(number)[key] / LENGTHS_S.iter().sum::<f64>();
+            }
         }
-        rounds[usize::from(is_unwatched)].push(lost_s / LENGTHS_S.iter().sum::<f64>());
-        watched_s += if is_unwatched {
-            0.0
-        } else {
-            round_start.elapsed().as_secs_f64()
-        };
-        if round == 2 {
-            early = Some(memories(&watchers));
+        rounds[usize::from(is_unwatched)].push(shares);
+        if !is_unwatched {
+            watched_s += round_start.elapsed().as_secs_f64();
+            spent_s += cpu_s(&watchers[0]) - earlier_s;
         }
+        memory.push(memories(&watchers));
     }
     let elapsed_s = start.elapsed().as_secs_f64();
     row("Length", Unit::Seconds, &[elapsed_s], Target::None);
-    row(
-        "Time that a round of watched jobs loses",
-        Unit::Percent,
-        &rounds[0],
-        Target::None,
-    );
-    row(
-        "The same for jobs that opt out",
-        Unit::Percent,
-        &rounds[1],
-        Target::None,
-    );
+    for (place, what) in ["waits for its core", "loses in all"]
+        .into_iter()
+        .enumerate()
+    {
+        for (kind, rounds) in ["watched", "opted-out"].into_iter().zip(&rounds) {
+            let shares = Vec::from_iter(rounds.iter().map(|it| it[place]));
+            row(
+                &format!("Time that a round of {kind} jobs {what}"),
+                Unit::Percent,
+                &shares,
+                Target::None,
+            );
+        }
+    }
     row(
         "CPU time for the stream, of the watched jobs' time",
         Unit::Percent,
-        &[(cpu_s(&watchers[0]) - before_s[0]) / watched_s],
+        &[spent_s / watched_s],
         Target::AtMost(BUDGET),
     );
     row(
         "CPU time for the long job",
         Unit::Percent,
-        &[(cpu_s(&watchers[1]) - before_s[1]) / elapsed_s],
+        &[(cpu_s(&watchers[1]) - before_s) / elapsed_s],
         Target::AtMost(BUDGET),
     );
-    describe_growth(early.expect("three rounds"), memories(&watchers));
+    describe_growth(&memory);
     describe_recordings(&cluster);
 }
 
@@ -203,25 +205,35 @@ fn memories([stream, long]: &[Watcher; 2]) -> [[f64; 2]; 3] {
     [stream.pid, long.pid, long.workers()[0]].map(memory_bytes)
 }
 
-fn describe_growth(early: [[f64; 2]; 3], late: [[f64; 2]; 3]) {
+/// Takes the memories after each round.
+fn describe_growth(memory: &[[[f64; 2]; 3]]) {
     let names = [
         "The stream's service",
         "The long job's service",
         "Its worker",
     ];
-    for ((name, late), early) in names.into_iter().zip(late).zip(early) {
+    for (place, name) in names.into_iter().enumerate() {
+        let [all, heap] = memory[ROUNDS - 1][place];
         row(
             &format!("{name}: memory"),
             Unit::Mebibytes,
-            &late[..1],
+            &[all],
             Target::None,
         );
         row(
-            &format!("{name}: heap, against that after three rounds"),
-            Unit::Ratio,
-            &[late[1] / early[1]],
-            Target::AtMost(1.05),
+            &format!("{name}: heap"),
+            Unit::Mebibytes,
+            &[heap],
+            Target::None,
         );
+        for rounds in [3, ROUNDS / 2] {
+            row(
+                &format!("{name}: heap, against that after {rounds} rounds"),
+                Unit::Ratio,
+                &[heap / memory[rounds - 1][place][1]],
+                Target::AtMost(1.05),
+            );
+        }
     }
 }
 
@@ -235,16 +247,23 @@ fn describe_recordings(cluster: &Cluster) {
         Target::None,
     );
     let (long, short): (Vec<_>, Vec<_>) = jobs.iter().partition(|it| it["program"] == "lmp");
-    let reported = short
-        .iter()
-        .filter(|it| it["efficiency"].is_number())
-        .count();
-    row(
-        "Jobs of the stream with an efficiency",
-        Unit::Count,
-        &[reported as f64],
-        Target::None,
-    );
+    let reported = short.iter().filter(|it| it["efficiency"].is_number());
+    // The long job is Slurm's first.
+    let length_s = |job: &&&Value| {
+        LENGTHS_S[(job["job"].text().parse::<usize>().expect("an id") - 2) % LENGTHS_S.len()]
+    };
+    for wanted_s in LENGTHS_S {
+        let count = reported
+            .clone()
+            .filter(|it| length_s(it) == wanted_s)
+            .count();
+        row(
+            &format!("Of 20 jobs of {wanted_s} s, those with an efficiency"),
+            Unit::Count,
+            &[count as f64],
+            Target::None,
+        );
+    }
     let long = folder.join(long[0]["job"].text());
 
     row(
