@@ -6,12 +6,20 @@ const ADDRESS_PAUSE_MS = 300;
 const address = new URL(location.href);
 let addressTimer = 0;
 let isAddressStale = false;
-addEventListener("hashchange", () => (address.hash = location.hash));
+let knownHash = location.hash;
+addEventListener("hashchange", followLink);
+
+function followLink() {
+  if (location.hash !== knownHash) address.hash = knownHash = location.hash;
+}
 
 function writeAddress() {
+  // A link's target is in the address before its event comes.
+  followLink();
   isAddressStale = addressTimer !== 0;
   if (isAddressStale || address.href === location.href) return;
   history.replaceState(null, "", address);
+  knownHash = location.hash;
   addressTimer = setTimeout(() => {
     addressTimer = 0;
     if (isAddressStale) writeAddress();
@@ -30,8 +38,6 @@ export function recall(key) {
 export function remember(key, value) {
   if (value) address.searchParams.set(key, value);
   else address.searchParams.delete(key);
-  // A link's target is in the address before its event comes.
-  if (!isAddressStale) address.hash = location.hash;
   writeAddress();
 }
 
