@@ -3,7 +3,9 @@
 
 #include <mpi.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "stage.h"
 
@@ -53,6 +55,10 @@ static inline void note_figure(const char *call, const char *figure, double valu
 
 // Finalizes, and hands the ledger to the test.
 static inline int leave_world(void) {
+    // Over TCP, MPICH 4.0 hangs if a rank finalizes while another has yet to return from its last call.
+    const char *transports = getenv("UCX_TLS");
+    if (transports && strstr(transports, "tcp"))
+        usleep(20000);
     MPI_Finalize();
     for (struct entry *entry = ledger; entry->call; entry++) {
         note_figure(entry->call, "count", entry->count);

@@ -46,9 +46,11 @@ static void balanced(int round) {
     relax(unit + round * 0);
 }
 
+// Its rounds are long, as a timer that ticks only twice in each can keep missing the serial part.
 static void partly_serial(int round) {
-    prepare(unit * 0.43);
-    balanced(round);
+    prepare(unit * 5 * 0.43);
+    for (int region = 0; region < 5; region++)
+        balanced(round);
 }
 
 static void tasks(int round) {

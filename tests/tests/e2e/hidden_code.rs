@@ -65,10 +65,7 @@ fn start_contained(mounting: &str) -> Job {
         "{mounting}; exec mpirun.mpich -np 2 env LD_LIBRARY_PATH=mounted mounted/rounds {ROUNDS}"
     );
     let mut command = Command::new("unshare");
-    command
-        .process_group(0)
-        .env("UCX_TLS", "tcp,self")
-        .env("UCX_NET_DEVICES", "lo");
+    command.process_group(0).env("UCX_TLS", "sysv,self");
     command.args(["--mount", "sh", "-c", SCRIPT, &NOBODY.to_string(), &inside]);
     Job::start_on(stage, &mut command, 2)
 }

@@ -1,4 +1,4 @@
-//! Spaces a CPU's samples unevenly, so that they cannot lock onto a program's own period.
+//! Spaces a CPU's samples unevenly, so that they cannot all lock onto a program's own period.
 //!
 //! A kernel timer keeps its period unless the tracer wakes to change it, and then loses the part
 //! that has run. So a CPU gets three slower timers, whose periods are drawn at random and whose rates
