@@ -67,6 +67,11 @@ impl Recordings {
     pub fn find(arguments: &[PathBuf]) -> Result<Self> {
         let (mut paths, mut lost_hosts, mut stall_notes) = (Vec::new(), Vec::new(), Vec::new());
         for argument in arguments {
+            ensure!(
+                !folder::is_missing_job(argument),
+                "{} is not there; `watch` has no folder for a job that has only just begun, was too short, had KPX_WATCH=0, or has been pruned",
+                argument.display()
+            );
             if !argument.is_dir() {
                 paths.push(argument.clone());
                 continue;

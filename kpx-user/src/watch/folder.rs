@@ -49,6 +49,14 @@ pub fn is_job_folder(status: &fs::Metadata) -> bool {
     status.is_dir() && status.uid() == 0 && status.mode() & (STICKY | WRITABLE_BY_OTHERS) == STICKY
 }
 
+/// Whether nothing is at a path among `watch`'s folders.
+pub fn is_missing_job(path: &Path) -> bool {
+    let is_job = |it: fs::DirEntry| it.metadata().is_ok_and(|it| is_job_folder(&it));
+    let is_among_jobs = |root: &Path| root.read_dir().is_ok_and(|it| it.flatten().any(is_job));
+    let whole = std::path::absolute(path).unwrap_or_default();
+    matches!(path.try_exists(), Ok(false)) && whole.parent().is_some_and(is_among_jobs)
+}
+
 /// When a file was last written. Its user can set that to the future.
 pub fn age(status: &fs::Metadata) -> Duration {
     let since = |time: SystemTime| time.elapsed().unwrap_or_else(|it| it.duration());

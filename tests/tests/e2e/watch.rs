@@ -309,6 +309,12 @@ fn control_groups_name_jobs_and_nothing_of_a_users_steers_where_root_writes() {
     }
     assert!(!folder.join("13").exists() && !folder.join("14").exists());
     assert_mentions(
+        stage
+            .run(kpx_trace().args(["report", "jobs/13"]))
+            .error_line(1),
+        &["jobs/13 is not there", "KPX_WATCH=0"],
+    );
+    assert_mentions(
         &watcher.stop(),
         &["job 11 of nobody is watched, but not recorded"],
     );
