@@ -100,6 +100,12 @@ impl Catalog {
         }
     }
 
+    pub(crate) fn retain_frames(&mut self, is_kept: impl Fn(u32) -> bool) {
+        self.frames.retain(|&id, _| is_kept(id));
+        self.samples.clear();
+        self.forget_sites();
+    }
+
     fn forget_sites(&mut self) {
         self.neighbours.take();
         self.shared_sites.take();

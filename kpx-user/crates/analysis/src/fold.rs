@@ -371,6 +371,13 @@ impl AnalysisState {
         }
     }
 
+    /// Keeps only what the threads' next times need: the living processes, and the frames for which `is_kept` holds.
+    pub(crate) fn forget_history(&mut self, is_kept: impl Fn(u32) -> bool) {
+        self.forget_totals();
+        self.catalog.retain_frames(is_kept);
+        (self.phases, self.code, self.waits, self.sampled_waits) = Default::default();
+    }
+
     pub fn lose_host(&mut self, name: String, reason: String) {
         self.lost_hosts.push((name, reason));
     }

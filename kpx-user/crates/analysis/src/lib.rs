@@ -49,6 +49,7 @@ mod ranks;
 pub mod replay_trace;
 pub mod report;
 mod report_builder;
+pub mod running_times;
 mod sampled_waits;
 pub mod scheduler;
 pub mod selection;

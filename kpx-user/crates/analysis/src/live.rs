@@ -37,9 +37,6 @@ pub struct Snapshot {
     /// Only while `LiveAnalysis::wants_reports` is set.
     #[serde(skip)]
     pub report: Option<Report>,
-    /// Summed over the working threads, with the kernel's work on files as `io`.
-    #[serde(skip)]
-    pub working_time_s: Times,
     /// In the order of the ranks.
     #[serde(skip)]
     samples: Vec<RankSamples>,
@@ -70,18 +67,14 @@ impl LiveAnalysis {
 
     /// Gives a snapshot when a record ends an interval.
     pub fn take(&mut self, record: Content) -> Option<Snapshot> {
-        let start_ns = self.analysis.header.start_ns;
-        let since_ns = self.analysis.forgotten_ns.max(start_ns);
         let is_progress = match &record {
             Content::Progress(_) => true,
             Content::Communicator(_) | Content::Membership(_) | Content::Birth(_) => return None,
             _ => false,
         };
         self.analysis.take(record);
-        let progress = self.analysis.progress;
-        let is_due = progress.time_ns + SLACK_NS >= since_ns.saturating_add(self.interval_ns)
-            || progress.finished && since_ns == start_ns;
-        let snapshot = (is_progress && is_due).then(|| self.snapshot())?;
+        let is_due = is_progress && is_interval_over(&self.analysis, self.interval_ns);
+        let snapshot = is_due.then(|| self.snapshot())?;
         self.analysis.forget_totals();
         Some(snapshot)
     }
@@ -117,7 +110,6 @@ impl LiveAnalysis {
             calls: by_name(&ranks).into_iter().map(named).collect(),
             warnings: analysis.warnings.iter().cloned().collect(),
             report: self.wants_reports.then(|| self.report()),
-            working_time_s: Times::sum(&efficiency::working_times(&totals, &analysis.catalog)),
             samples: totals.iter().map(RankTotals::samples).collect(),
             ranks,
         }
@@ -150,6 +142,13 @@ impl LiveAnalysis {
         let samples = snapshot.samples.get(place..=place).unwrap_or_default();
         profile(&self.analysis.catalog, samples, &[]).functions
     }
+}
+
+pub(crate) fn is_interval_over(analysis: &AnalysisState, interval_ns: u64) -> bool {
+    let (start_ns, progress) = (analysis.header.start_ns, analysis.progress);
+    let since_ns = analysis.forgotten_ns.max(start_ns);
+    progress.time_ns + SLACK_NS >= since_ns.saturating_add(interval_ns)
+        || progress.finished && since_ns == start_ns
 }
 
 fn is_used(totals: &CallTotals) -> bool {

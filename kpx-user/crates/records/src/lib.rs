@@ -31,6 +31,9 @@ pub use records::*;
 pub use sink::RecordSink;
 pub use writer::Writer;
 
+/// A sample of a watched job refers to one of the last so many frames, as `watch` remembers no more.
+pub const WATCHED_FRAMES: u32 = 100_000;
+
 mod records {
     include!(concat!(env!("OUT_DIR"), "/kpx.rs"));
 }

@@ -160,6 +160,8 @@ enum Benchmark {
     WatchIdle,
     /// The service's findings and alarms on seven real programs
     WatchCorpus,
+    /// A worker's memory while its job makes new stacks and processes for ever
+    WatchMemory,
     /// Slowdown, and the service's CPU time and memory, over 30 minutes and 200 jobs; runs only if named
     WatchStream,
 }
@@ -219,6 +221,7 @@ impl Benchmark {
             Self::LongTrace => soak::long_trace(),
             Self::WatchIdle => watch::idle(),
             Self::WatchCorpus => watch::real_programs(),
+            Self::WatchMemory => watch::memory(),
             Self::WatchStream => watch::stream(),
         }
     }

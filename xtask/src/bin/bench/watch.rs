@@ -68,6 +68,36 @@ pub fn idle() {
     );
 }
 
+/// With a hundred times the budget, minutes bring as many stacks and processes as days do for a real job.
+pub fn memory() {
+    let cluster = Cluster::bare();
+    let watcher = Watcher::start(&cluster, "n01", &["--name=^ever_new$", "--budget=20%"]);
+    let mpi = Mpi::mpich();
+    let command = mpi.mpirun(1, job::program("ever_new.c").build(&mpi));
+    let _job = cluster.stage.spawn(&mut cluster.on_host("n01", &command));
+    let worker = wait_for("the worker", || watcher.workers().pop());
+    let most_in_a_minute = || {
+        let heaps = (0..60).map(|_| {
+            pause(1.0);
+            memory_bytes(worker)[1]
+        });
+        heaps.fold(0.0, f64::max)
+    };
+    let heaps = [(); 6].map(|()| most_in_a_minute());
+    row(
+        "The worker's heap",
+        Unit::Mebibytes,
+        &heaps[5..],
+        Target::None,
+    );
+    row(
+        "In the sixth minute, against the second",
+        Unit::Ratio,
+        &[heaps[5] / heaps[1]],
+        Target::AtMost(1.05),
+    );
+}
+
 /// An alarm gets thirty times less patience than by default, as the runs are short.
 pub fn real_programs() {
     let cluster = Cluster::bare();

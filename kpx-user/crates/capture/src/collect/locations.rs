@@ -17,8 +17,7 @@ use rustc_hash::FxHashMap;
 pub use super::naming::SymbolDetail;
 use super::naming::{NamingRequest, NamingThread, SymbolQuery, source_record};
 
-/// Recursion can make new stacks for ever; past this many, old ones are written again when met.
-const MOST_FRAMES: usize = 400_000;
+const MOST_FRAMES: u32 = 400_000;
 
 struct RecordedObject {
     object: Arc<Object>,
@@ -68,6 +67,8 @@ pub struct LocationTable {
     last_location: u32,
     /// Keyed by the frame with an id of 0.
     frames: FxHashMap<Frame, u32>,
+    /// Recursion can make new stacks for ever; past this many, old ones are written again when met.
+    pub most_frames: u32,
     last_frame: u32,
     naming: NamingThread,
 }
@@ -82,6 +83,7 @@ impl LocationTable {
             absent_objects: FxHashMap::default(),
             last_location: 0,
             frames: FxHashMap::default(),
+            most_frames: MOST_FRAMES,
             last_frame: 0,
             naming: NamingThread::start()?,
         })
@@ -195,7 +197,7 @@ impl LocationTable {
     }
 
     pub fn frame(&mut self, frame: Frame, sink: &mut dyn RecordSink) -> u32 {
-        if self.frames.len() > MOST_FRAMES {
+        if self.frames.len() >= self.most_frames as usize {
             self.frames.clear();
         }
         *self.frames.entry(frame).or_insert_with(|| {
