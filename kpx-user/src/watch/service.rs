@@ -38,7 +38,7 @@ const MOST_SAVED_S: f64 = 0.05;
 const START_S: f64 = 0.02;
 const FUND_S: f64 = 0.6;
 /// The share of a job's budget for its worker. Its timers' interrupts and the looks take the rest.
-const WORKERS_SHARE: f64 = 0.55;
+const WORKERS_SHARE: f64 = 0.5;
 /// Of a job whose workers keep dying.
 const MOST_WORKERS: u32 = 3;
 const LONGEST_FAREWELL: Duration = Duration::from_secs(5);

@@ -215,9 +215,14 @@ impl Image {
             .filter(|it| it.size > 0)
     }
 
-    /// The plainest name of what starts at `address`. This passes every symbol.
+    /// The plainest name of what starts at `address`.
     pub fn name_at(&self, address: u64) -> Option<&str> {
-        let names = self.symbol_tables().into_iter().flat_map(move |table| {
+        self.names_at(address).min_by_key(|name| alias_order(name))
+    }
+
+    /// All of them. This passes every symbol.
+    pub fn names_at(&self, address: u64) -> impl Iterator<Item = &str> {
+        self.symbol_tables().into_iter().flat_map(move |table| {
             let starts = move |symbol: &&elf::Sym64<LE>| {
                 definition(symbol).is_some_and(|it| it.address == address && it.size > 0)
             };
@@ -225,8 +230,7 @@ impl Image {
                 .iter()
                 .filter(starts)
                 .filter_map(move |symbol| name_of(&table, symbol))
-        });
-        names.min_by_key(|name| alias_order(name))
+        })
     }
 
     /// The function or variable that holds `address`. This passes every symbol too.

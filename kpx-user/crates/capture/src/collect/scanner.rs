@@ -328,6 +328,9 @@ impl LibraryScanner {
         if !code.runtimes.detect(&mut scanned) {
             return;
         }
+        if let Some(mpi) = (code.runtimes.mpi.loaded.as_ref()).filter(|_| !self.lacks_probes) {
+            target.settings.layout = *mpi.layout();
+        }
         target.runtime_entries.clear();
         for probes in code.runtimes.probes() {
             match probes {

@@ -109,8 +109,9 @@ impl RankProcess {
     /// What MPI itself says or, before `MPI_Init` and in an unknown library, what the launcher said.
     pub fn world_rank(&self) -> u32 {
         let ask = |mpi: &LoadedLibrary| {
-            let shape =
-                (mpi.layout).shape(mpi.predefined.comm_world?, &|address| self.word(address));
+            let shape = mpi
+                .layout()
+                .shape(mpi.predefined.comm_world?, &|address| self.word(address));
             u32::try_from(shape.rank).ok()
         };
         let told = || RankIdentity::of(self.pid as u32).world_rank;

@@ -1,6 +1,6 @@
 //! Tells which of a process's objects are MPI, and in what role.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use kpx_binary::accessors;
 use kpx_binary::image::Image;
@@ -103,7 +103,7 @@ pub(crate) struct Library {
     pub object: Arc<Object>,
     pub name: String,
     pub abi: Option<&'static Abi>,
-    pub layout: Layout,
+    layout: OnceLock<Layout>,
     /// The functions of the table that it has, with their addresses.
     pub functions: Vec<(ProbeId, u64)>,
     /// `MPI_Pcontrol` does nothing, and a linker has merged it with another such function.
@@ -113,18 +113,26 @@ pub(crate) struct Library {
 impl Library {
     /// Of several, the one that does the work has the greatest: the others wrap it, or are stubs.
     pub fn standing(&self) -> impl Ord + use<> {
-        let is_readable = self.layout.rank.bytes != 0;
+        let is_readable = self.layout().rank.bytes != 0;
         (is_readable, self.abi.is_some(), self.functions.len())
+    }
+
+    /// Finding it takes 10 ms, which a job that is only sampled need not pay.
+    pub fn layout(&self) -> &Layout {
+        self.layout.get_or_init(|| {
+            let image = &self.object.image;
+            let mut layout =
+                (self.abi).map_or_else(Layout::default, |it| accessors::layout(image, it.handles));
+            if standard_abi::is_offered_by(image) {
+                layout.standard_sizes = standard_abi::datatype_sizes();
+            }
+            layout
+        })
     }
 
     pub fn read(object: Arc<Object>) -> Self {
         let image = &object.image;
         let (abi, name) = identify(image).unzip();
-        let mut layout =
-            abi.map_or_else(Layout::default, |it| accessors::layout(image, it.handles));
-        if standard_abi::is_offered_by(image) {
-            layout.standard_sizes = standard_abi::datatype_sizes();
-        }
         let name = name.flatten().unwrap_or_else(|| object.name().to_owned());
         let mut taken = rustc_hash::FxHashSet::default();
         let functions: Vec<_> = ProbeId::of_mpi()
@@ -140,16 +148,14 @@ impl Library {
             .collect();
         let pcontrol = functions.iter().find(|it| it.0.is_pcontrol());
         let shares_pcontrol = pcontrol.is_some_and(|&(_, address)| {
-            let mut there =
-                (image.symbols()).filter(|it| it.1.is_some_and(|it| it.address == address));
-            there.any(|(name, _)| !name.to_ascii_lowercase().contains("pcontrol"))
+            (image.names_at(address)).any(|it| !it.to_ascii_lowercase().contains("pcontrol"))
         });
         Self {
             shares_pcontrol,
             object,
             name,
             abi,
-            layout,
+            layout: OnceLock::new(),
             functions,
         }
     }

@@ -1,5 +1,6 @@
 //! An MPI library as one process has it: where its parts and its predefined objects lie.
 
+use std::cell::OnceCell;
 use std::sync::Arc;
 
 use kpx_binary::accessors::RunningLibrary;
@@ -34,7 +35,8 @@ pub struct LoadedLibrary {
     pub bias: u64,
     /// The object that has its insides, if that is another.
     internals: Option<LoadedObject>,
-    pub layout: Layout,
+    standard_communicators: Option<[u64; 2]>,
+    layout: OnceCell<Layout>,
     pub predefined: PredefinedHandles,
 }
 
@@ -44,7 +46,8 @@ impl LoadedLibrary {
         cores: impl Iterator<Item = (Arc<Library>, u64)>,
         space: &AddressSpace,
     ) -> Option<Self> {
-        let (library, bias) = cores.max_by_key(|it| it.0.standing())?;
+        // An only one's standing, which takes its layout, is not asked for.
+        let (library, bias) = cores.max_by(|a, b| a.0.standing().cmp(&b.0.standing()))?;
         let is_internals = |it: &&LoadedObject| it.object.name().starts_with("libopen_mpi");
         let internals = space.loaded().iter().find(is_internals).cloned();
         let internals = internals.filter(|_| open_mpi::is_implemented_by(&library.object.image));
@@ -54,11 +57,10 @@ impl LoadedLibrary {
             .into_iter()
             .flatten();
         let holders = Vec::from_iter(likeliest.chain(space.loaded()));
-        let mut layout = library.layout.rebased(bias);
-        if internals.is_some() {
-            layout.standard_communicators = [open_mpi::ABI.comm_world, open_mpi::ABI.comm_self]
-                .map(|it| value_of(it, &holders).unwrap_or(0));
-        }
+        let standard_communicators = internals.is_some().then(|| {
+            [open_mpi::ABI.comm_world, open_mpi::ABI.comm_self]
+                .map(|it| value_of(it, &holders).unwrap_or(0))
+        });
         let predefined = library.abi.map(|abi| PredefinedHandles {
             comm_world: value_of(abi.comm_world, &holders),
             comm_self: value_of(abi.comm_self, &holders),
@@ -69,8 +71,20 @@ impl LoadedLibrary {
             library,
             bias,
             internals,
-            layout,
+            standard_communicators,
+            layout: OnceCell::new(),
             predefined: predefined.unwrap_or_default(),
+        })
+    }
+
+    pub fn layout(&self) -> &Layout {
+        self.layout.get_or_init(|| {
+            let layout = self.library.layout().rebased(self.bias);
+            Layout {
+                standard_communicators: (self.standard_communicators)
+                    .unwrap_or(layout.standard_communicators),
+                ..layout
+            }
         })
     }
 
@@ -88,7 +102,7 @@ impl LoadedLibrary {
         let own = (&self.library.object.image, self.bias);
         RunningLibrary {
             parts: [own].into_iter().chain(internals).collect(),
-            layout: &self.layout,
+            layout: self.layout(),
             read,
         }
     }

@@ -220,13 +220,13 @@ impl Mpi {
             (process.cache.get(&it.object, read).clone(), it.bias)
         }));
         cores.retain(|it| {
-            self.library()
-                .is_none_or(|own| it.0.standing() > own.standing())
+            self.library().is_none_or(|own| {
+                it.0.object.id != own.object.id && it.0.standing() > own.standing()
+            })
         });
         let Some(loaded) = LoadedLibrary::choose(cores.into_iter(), space) else {
             return;
         };
-        settings.layout = loaded.layout;
         if let Some(abi) = loaded.library.abi {
             (settings.handle_bytes, settings.status_bytes) = (abi.handle_bytes, abi.status_bytes);
         }

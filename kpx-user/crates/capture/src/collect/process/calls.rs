@@ -48,7 +48,7 @@ impl ProcessCalls {
             .call()?
             .position(Argument::Comm)?;
         let mpi = code.runtimes.mpi.loaded.as_ref()?;
-        let handle = enter.arguments[position] & mask(mpi.layout.handle_bytes);
+        let handle = enter.arguments[position] & mask(mpi.layout().handle_bytes);
         self.has_used_world = Some(handle) == mpi.predefined.comm_world;
         self.has_used_world.then_some(rank)
     }

@@ -228,8 +228,8 @@ impl WatchedProcess {
             ..Settings::zeroed()
         };
         let mpi = self.code.runtimes.mpi.loaded.as_ref();
-        let Some((abi, handles)) = mpi
-            .and_then(|it| Some((it.library.abi?, it.predefined)))
+        let Some((abi, handles, &layout)) = mpi
+            .and_then(|it| Some((it.library.abi?, it.predefined, it.layout())))
             .filter(|it| it.1.comm_world.is_some())
         else {
             return any_mpi;
@@ -237,7 +237,7 @@ impl WatchedProcess {
         Settings {
             handle_mask: kpx_binary::accessors::value::mask(abi.handle_bytes.into()),
             comm_world: handles.comm_world.unwrap_or(0),
-            layout: known.layout,
+            layout,
             no_op: handles.no_op.unwrap_or(0),
             in_place: abi.in_place,
             proc_null: abi.proc_null,
