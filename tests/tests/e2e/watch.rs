@@ -203,6 +203,33 @@ fn blocked_time_file_work_and_brief_children_are_told_apart() {
     );
 }
 
+/// FUSE, like NFS, leaves a hidden file in place of a removed one that is still open.
+#[test]
+fn a_job_can_remove_the_folder_of_a_library_that_it_has_used() {
+    let (cluster, mpi) = (Cluster::bare(), Mpi::mpich());
+    let _watcher = Watcher::start(&cluster, "n01", &["--budget=50%", "--name=^script$"]);
+    let [disk, shared] = ["disk", "shared"].map(|it| cluster.stage.path(it).display().to_string());
+    cluster.on(
+        "n01",
+        &format!("mkdir {disk} {shared}; bindfs {disk} {shared}"),
+    );
+    let lines = r#"mkdir $1/scratch; cp $0 $1/kept; cp -L $(ldd $0 | grep -o '/[^ ]*libmpich[^ ]*') $1/scratch
+        LD_LIBRARY_PATH=$1/scratch mpirun.mpich -np 2 $1/kept 5 5
+        until rm -r $1/scratch; do sleep 0.05; done"#;
+    let stage = Stage::default();
+    let mut command = cluster.host("n01", stage.copy_in(Path::new("/bin/dash"), "script"));
+    command
+        .args(["-ec", lines])
+        .arg(mpi.build("until_stopped.c"))
+        .arg(shared);
+    let mut job = Job::start_on(stage, &mut command, 2);
+    await_job(&cluster, "a second of the job", |it| has_lasted(it, 1.0));
+    job.finish();
+    // Only the host has the mount, so these names are the service's.
+    let ended = await_job(&cluster, "the job's end", |it| it["state"] == "ended");
+    assert_eq!(report(&cluster, &ended).function("solve")["object"], "kept");
+}
+
 /// Starts a `sleep` of nobody's in a control group like Slurm's, which is removed afterwards.
 struct GroupedJob {
     process: Option<kpx_tests::Process>,

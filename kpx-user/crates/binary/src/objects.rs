@@ -14,6 +14,8 @@ use std::sync::{Arc, Weak};
 
 use nix::fcntl::{OFlag, OpenHow, ResolveFlag, open, openat2};
 use nix::sys::stat::{FileStat, Mode, fstat, stat};
+use nix::sys::statfs::{FUSE_SUPER_MAGIC, NFS_SUPER_MAGIC, fstatfs};
+use nix::sys::statvfs::FsFlags;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::image::Image;
@@ -37,6 +39,8 @@ pub struct Object {
     /// What the file was when it was opened. The image shows what it is now.
     opened: Option<FileVersion>,
     opened_build_id: Option<Box<[u8]>>,
+    /// NFS and FUSE only hide a removed file while it is open, and then its folder cannot be removed.
+    pub hinders_removal: bool,
 }
 
 impl Object {
@@ -49,6 +53,7 @@ impl Object {
             root: None,
             opened: None,
             opened_build_id: None,
+            hinders_removal: false,
         })
     }
 
@@ -278,6 +283,15 @@ impl ObjectRegistry {
         self.open(&locate(path)?, name, std::process::id() as i32)
     }
 
+    /// An object that has been dropped, if its path still leads to it. No other file is opened.
+    pub fn reopen(&mut self, id: ObjectId, path: &str) -> Option<Arc<Object>> {
+        let located = locate(path)?;
+        let version = FileVersion::of(&fstat(&located).ok()?);
+        (self.files.get(&version.file)).filter(|it| it.id == id && it.version == version)?;
+        let name = || Some(path.to_owned());
+        self.open(&located, name, std::process::id() as i32)
+    }
+
     fn open(
         &mut self,
         located: &File,
@@ -313,6 +327,10 @@ impl ObjectRegistry {
         let object = Arc::new(Object {
             id: known_id.unwrap_or_else(|| self.new_id()),
             path: path.strip_suffix(" (deleted)").unwrap_or(&path).to_owned(),
+            hinders_removal: fstatfs(&file).is_ok_and(|it| {
+                [NFS_SUPER_MAGIC, FUSE_SUPER_MAGIC].contains(&it.filesystem_type())
+                    && !it.flags().contains(FsFlags::ST_RDONLY)
+            }),
             file: Some(file),
             root: self.root(pid),
             opened: Some(version),

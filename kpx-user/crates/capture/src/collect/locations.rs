@@ -7,32 +7,36 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use kpx_binary::function_starts::FunctionStarts;
-use kpx_binary::objects::{Object, ObjectId};
+use kpx_binary::objects::{Object, ObjectId, ObjectRegistry};
 use kpx_binary::perf_map::PerfMap;
 use kpx_binary::source::SourceFrame;
 use kpx_binary::symbols::AddressDescription;
-use kpx_records::{Content, Frame, Location, RecordSink};
+use kpx_records::{Content, Frame, Location, RecordSink, WATCHED_FRAMES};
 use rustc_hash::FxHashMap;
 
 pub use super::naming::SymbolDetail;
 use super::naming::{NamingRequest, NamingThread, SymbolQuery, source_record};
 
+/// Recursion can make new stacks for ever; past this many, old ones are written again when met.
 const MOST_FRAMES: u32 = 400_000;
 
 struct RecordedObject {
-    object: Arc<Object>,
+    path: String,
+    /// Held for naming its code, unless that could harm a watched job.
+    object: Option<Arc<Object>>,
     functions: FunctionStarts,
 }
 
 impl RecordedObject {
-    fn write(object: &Arc<Object>, sink: &mut dyn RecordSink) -> Self {
+    fn write(object: &Arc<Object>, is_watching: bool, sink: &mut dyn RecordSink) -> Self {
         sink.put(Content::Object(kpx_records::Object {
             id: object.id.0,
             path: object.path.clone(),
             build_id: object.image.build_id().unwrap_or_default().to_vec(),
         }));
         Self {
-            object: object.clone(),
+            path: object.path.clone(),
+            object: (!is_watching || !object.hinders_removal).then(|| object.clone()),
             functions: FunctionStarts::default(),
         }
     }
@@ -67,9 +71,9 @@ pub struct LocationTable {
     last_location: u32,
     /// Keyed by the frame with an id of 0.
     frames: FxHashMap<Frame, u32>,
-    /// Recursion can make new stacks for ever; past this many, old ones are written again when met.
-    pub most_frames: u32,
     last_frame: u32,
+    /// For a job that nobody asked to have traced, and that may run for days.
+    pub is_watching: bool,
     naming: NamingThread,
 }
 
@@ -83,8 +87,8 @@ impl LocationTable {
             absent_objects: FxHashMap::default(),
             last_location: 0,
             frames: FxHashMap::default(),
-            most_frames: MOST_FRAMES,
             last_frame: 0,
+            is_watching: false,
             naming: NamingThread::start()?,
         })
     }
@@ -103,7 +107,8 @@ impl LocationTable {
         }
         let function_start = code.and_then(|(object, address)| {
             let recorded = self.objects.entry(object.id);
-            let recorded = recorded.or_insert_with(|| RecordedObject::write(object, sink));
+            let recorded =
+                recorded.or_insert_with(|| RecordedObject::write(object, self.is_watching, sink));
             recorded.functions.get(&object.image, address)
         });
         self.add_code(key, function_start, detail, sink)
@@ -197,7 +202,11 @@ impl LocationTable {
     }
 
     pub fn frame(&mut self, frame: Frame, sink: &mut dyn RecordSink) -> u32 {
-        if self.frames.len() >= self.most_frames as usize {
+        let most = match self.is_watching {
+            true => WATCHED_FRAMES,
+            false => MOST_FRAMES,
+        };
+        if self.frames.len() >= most as usize {
             self.frames.clear();
         }
         *self.frames.entry(frame).or_insert_with(|| {
@@ -219,6 +228,13 @@ impl LocationTable {
     /// The CPU time that naming has taken.
     pub fn symbolizer_ns(&self) -> u64 {
         self.naming.cpu_time_ns()
+    }
+
+    /// Takes up the objects that were not held, as far as they are still there.
+    pub fn reopen(&mut self, registry: &mut ObjectRegistry) {
+        for (&id, recorded) in self.objects.iter_mut().filter(|it| it.1.object.is_none()) {
+            recorded.object = registry.reopen(id, &recorded.path);
+        }
     }
 
     /// Waits for the lines of every location.
@@ -243,7 +259,7 @@ impl LocationTable {
             known.asked = Some(detail);
             Some(SymbolQuery {
                 location: known.id,
-                object: self.objects.get(&object)?.object.clone(),
+                object: self.objects.get(&object)?.object.clone()?,
                 address,
                 detail,
             })

@@ -1,5 +1,6 @@
 //! The watched processes, and what they share to take their events.
 
+use kpx_binary::objects::ObjectId;
 use kpx_common::events::{Header, Named, kind, load, start};
 use kpx_records::calls::{LinkGroup, Mode, Operation, ProbeId};
 use kpx_records::wording;
@@ -91,6 +92,11 @@ impl ProcessTable {
 
     pub fn ranks(&self) -> impl Iterator<Item = &WatchedProcess> {
         self.iter().filter(|process| process.is_rank())
+    }
+
+    pub fn mapped_objects(&self) -> impl Iterator<Item = ObjectId> {
+        let loaded = self.iter().flat_map(|process| process.code.space.loaded());
+        loaded.map(|it| it.object.id)
     }
 
     pub fn recorded_pids(&self) -> Vec<u32> {

@@ -16,7 +16,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result};
 use kpx_records::calls::CALLS;
 use kpx_records::{
-    Content, Coverage, Header, Host, KernelSource, Progress, RecordSink, WATCHED_FRAMES, WatchedJob,
+    Content, Coverage, Header, Host, KernelSource, Progress, RecordSink, WatchedJob,
 };
 
 use nix::time::ClockId;
@@ -142,7 +142,7 @@ impl JobSampler {
             harmless_ns: 0,
             work_ns: [0; 2],
         };
-        sampler.tools.out.locations.most_frames = WATCHED_FRAMES;
+        sampler.tools.out.locations.is_watching = true;
         sampler.adopt();
         sampler.begin_recording(sink);
         Ok(sampler)
@@ -291,6 +291,7 @@ impl JobSampler {
                 finished: false,
                 ..last
             });
+            (self.tools.out.locations).reopen(&mut self.tools.scanner.objects);
             self.tools.out.finish(last);
         } else {
             self.tools.out.sink.flush(last);

@@ -37,7 +37,7 @@ const LASTING_NS: u64 = 1_000_000_000;
 
 #[derive(Default)]
 pub struct LibraryScanner {
-    objects: ObjectRegistry,
+    pub objects: ObjectRegistry,
     cache: ObjectCache,
     pub counters: Counters,
     never_return_probes: bool,
@@ -165,9 +165,13 @@ impl LibraryScanner {
                     memory.is_some_and(|it| self.assign_allocators(process, it.without_heap));
             }
         }
-        let mapped = table.iter().flat_map(|process| process.code.space.loaded());
-        self.cache.trim_to(mapped.map(|loaded| loaded.object.id));
+        self.cache.trim_to(table.mapped_objects());
         Some(outcome)
+    }
+
+    /// Lets go of the files that no process has any more.
+    pub fn release(&mut self, table: &ProcessTable) {
+        self.cache.keep_only(table.mapped_objects());
     }
 
     /// For the launched command, which has yet to exec. Its loader is most likely the tracer's, and

@@ -26,10 +26,14 @@ impl ObjectCache {
     /// Forgets the other objects once the cache has grown enough, as a value can hold its file open.
     pub fn trim_to(&mut self, mapped: impl Iterator<Item = ObjectId>) {
         if self.values.len() > 2 * self.kept + SPARE_VALUES {
-            let mapped: FxHashSet<ObjectId> = mapped.collect();
-            self.values.retain(|(object, _), _| mapped.contains(object));
-            self.kept = self.values.len();
+            self.keep_only(mapped);
         }
+    }
+
+    pub fn keep_only(&mut self, mapped: impl Iterator<Item = ObjectId>) {
+        let mapped: FxHashSet<ObjectId> = mapped.collect();
+        self.values.retain(|(object, _), _| mapped.contains(object));
+        self.kept = self.values.len();
     }
 }
 

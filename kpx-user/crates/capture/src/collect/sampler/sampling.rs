@@ -3,6 +3,7 @@
 use std::os::fd::{AsFd, BorrowedFd};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use rustc_hash::FxHashSet;
 
 use super::thread::SampledThread;
 use super::{JobSampler, LEAST_BUSY};
@@ -23,9 +24,9 @@ impl JobSampler {
         let cpu_ns = tracer_cpu_ns();
         let is_readable = loop {
             let look_ns = self.next_look_ns();
-            let (is_readable, has_work_ended) = self.wait(other, look_ns.min(due_ns));
+            let (is_readable, needs_tick) = self.wait(other, look_ns.min(due_ns));
             let now_ns = monotonic_ns();
-            if is_readable || has_work_ended || now_ns >= due_ns {
+            if is_readable || needs_tick || now_ns >= due_ns {
                 break is_readable;
             }
             self.take_samples();
@@ -48,7 +49,8 @@ impl JobSampler {
         }
     }
 
-    /// Returns whether `other` is readable, and whether the last of the busy processes has ended.
+    /// Returns whether `other` is readable, and whether the end of a process calls for a tick: the last of the busy
+    /// ones has ended, or the last that had a file which the job may now want to remove.
     fn wait(&mut self, other: BorrowedFd, until_ns: u64) -> (bool, bool) {
         let mut polled = vec![PollFd::new(other, PollFlags::POLLIN)];
         // Each one's process and, for a timer, its thread.
@@ -90,10 +92,28 @@ impl JobSampler {
                 }
             });
         }
+        let has_work_ended = was_busy && !is_any_busy(self) && self.allows_one_off_work();
+        let has_any_ended = (self.processes.values()).any(|it| it.ended_ns == Some(now_ns));
         (
             !events[0].is_empty(),
-            was_busy && !is_any_busy(self) && self.allows_one_off_work(),
+            has_work_ended || has_any_ended && self.hinders_a_removal(),
         )
+    }
+
+    fn hinders_a_removal(&self) -> bool {
+        let files_of = |has_ended: bool| {
+            let is_such = |pid| {
+                self.processes
+                    .get(&pid)
+                    .is_some_and(|it| it.ended_ns.is_some() == has_ended)
+            };
+            let processes = self.table.iter().filter(|it| is_such(it.record.pid));
+            let objects = processes
+                .flat_map(|it| it.code.space.loaded())
+                .map(|it| &it.object);
+            FxHashSet::from_iter(objects.filter(|it| it.hinders_removal).map(|it| it.id))
+        };
+        !files_of(true).is_subset(&files_of(false))
     }
 
     pub(super) fn take_samples(&mut self) {

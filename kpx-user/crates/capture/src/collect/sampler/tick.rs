@@ -56,7 +56,7 @@ impl JobSampler {
             (self.table.get_mut(pid).into_iter())
                 .for_each(|it| it.end_thread(tid, end_ns, &mut self.tools.out));
         }
-        for (pid, mut end_ns) in ends {
+        for (&pid, &(mut end_ns)) in &ends {
             self.processes.remove(&pid);
             // No record may have a time within a gap that is not written yet.
             if let Some(process) = self
@@ -69,6 +69,9 @@ impl JobSampler {
             }
             self.table
                 .end(pid, None, end_ns, &mut None, &mut self.tools.out);
+        }
+        if !ends.is_empty() {
+            self.tools.scanner.release(&self.table);
         }
         if self.recorded_ns == now_ns {
             self.each(|_, process, tools| {
