@@ -2,7 +2,8 @@
 //!
 //! The members are read from the process's memory some time after the call that used the
 //! communicator, when it may have been freed and its handle reused. The event of that free is then
-//! already in the ring, so a reading is withdrawn when an earlier free turns up.
+//! already in the ring, so a reading is withdrawn when an earlier free turns up. In a gap
+//! frees have no events, so a reading that ends in one is not used.
 
 use kpx_binary::accessors::value::mask;
 use kpx_binary::accessors::{Group, Neighbours};
@@ -17,6 +18,7 @@ use super::invocation::Invocation;
 use super::log::FinishedCall;
 use crate::collect::code::ProcessCode;
 use crate::collect::event::monotonic_ns;
+use crate::lease;
 
 /// Translating a rank takes time in proportion to the group's size. So a larger group is not read
 /// whole, but for each peer as it is named.
@@ -202,7 +204,7 @@ impl Communicators {
                     shared_context,
                     code,
                 )?;
-                known.read_ns = monotonic_ns();
+                known.read_ns = end_of_reading_ns()?;
                 members
             }
         };
@@ -225,7 +227,7 @@ impl Communicators {
                 &[peer],
             )
         })?;
-        known.read_ns = monotonic_ns();
+        known.read_ns = end_of_reading_ns()?;
         self.unwritten.push(CommunicatorRecord::Members(Membership {
             communicator: known.id,
             peer: vec![peer],
@@ -367,6 +369,10 @@ impl Communicators {
             });
         }
     }
+}
+
+fn end_of_reading_ns() -> Option<u64> {
+    Some(monotonic_ns()).filter(|_| lease::lapsed_at_ns().is_none())
 }
 
 fn peer_group(handle: u64, shape: Shape) -> Group {
