@@ -1,4 +1,4 @@
-// amdahl SERIAL_MS PARALLEL_MS [endless]: in each of 40 rounds rank 0 alone is in `prepare`, and then all share `solve`.
+// amdahl SERIAL_MS PARALLEL_MS [endless]: in each of 10 rounds rank 0 alone is in `prepare`, and then all share `solve`.
 #include <stdlib.h>
 
 #include "job.h"
@@ -14,7 +14,7 @@ int main(int argc, char **argv) {
     join_world();
     reach("start", rank);
     const double start = now();
-    for (; argc > 3 ? !is_open("never") : round < 40; round++) {
+    for (; argc > 3 ? !is_open("never") : round < 10; round++) {
         const double began = now();
         if (rank == 0)
             prepare(atof(argv[1]) * 1e-3);

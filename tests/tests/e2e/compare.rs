@@ -29,9 +29,9 @@ fn whole_run(ranks: usize, work_ms: [&str; 2]) -> (Stage, PathBuf, Figures) {
 
 #[test]
 fn a_cure_and_the_limit_of_scaling_are_found() {
-    let (_one, alone, _) = whole_run(1, ["10", "30"]);
-    let (_two, before, slow) = whole_run(2, ["10", "30"]);
-    let (_cured, after, fast) = whole_run(2, ["2", "30"]);
+    let (_one, alone, _) = whole_run(1, ["40", "120"]);
+    let (_two, before, slow) = whole_run(2, ["40", "120"]);
+    let (_cured, after, fast) = whole_run(2, ["8", "120"]);
 
     let (json, text) = compare(&[&before, &after]);
     assert!(json["work"] == "whole_runs" && json["scaling"].is_null());

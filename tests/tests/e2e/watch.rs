@@ -45,6 +45,14 @@ fn report(cluster: &Cluster, job: &Value) -> Report {
     Report::of_recording(&cluster.stage.path("jobs").join(job["job"].text()))
 }
 
+/// A job is listed as ended before its code has been named.
+fn final_report(cluster: &Cluster) -> Report {
+    let ended = await_job(cluster, "the job's end", |it| it["state"] == "ended");
+    wait_for("a complete report", || {
+        Some(report(cluster, &ended)).filter(|it| it["complete"] == true)
+    })
+}
+
 #[test]
 fn a_kill_of_the_service_loses_seconds_and_a_users_own_trace_works_beside_it() {
     let (cluster, mpi) = (Cluster::bare(), Mpi::mpich());
@@ -81,8 +89,7 @@ fn a_kill_of_the_service_loses_seconds_and_a_users_own_trace_works_beside_it() {
         has_lasted(it, before_s + 1.0)
     });
     job.finish();
-    let ended = await_job(&cluster, "the job's end", |it| it["state"] == "ended");
-    let report = report(&cluster, &ended);
+    let report = final_report(&cluster);
     assert_eq!(
         (
             report.ranks().len(),
@@ -91,10 +98,7 @@ fn a_kill_of_the_service_loses_seconds_and_a_users_own_trace_works_beside_it() {
         ),
         (2, &json!(1), 1)
     );
-    assert_eq!(
-        (&report["complete"], &report["warnings"]),
-        (&json!(true), &json!([]))
-    );
+    assert_eq!(report["warnings"], json!([]));
     let parts_s: f64 = report.rank(0)["time_s"]
         .as_object()
         .unwrap()
@@ -226,8 +230,7 @@ fn a_job_can_remove_the_folder_of_a_library_that_it_has_used() {
     await_job(&cluster, "a second of the job", |it| has_lasted(it, 1.0));
     job.finish();
     // Only the host has the mount, so these names are the service's.
-    let ended = await_job(&cluster, "the job's end", |it| it["state"] == "ended");
-    assert_eq!(report(&cluster, &ended).function("solve")["object"], "kept");
+    assert_eq!(final_report(&cluster).function("solve")["object"], "kept");
 }
 
 /// Starts a `sleep` of nobody's in a control group like Slurm's, which is removed afterwards.
