@@ -68,7 +68,7 @@ pub fn idle() {
     );
 }
 
-/// With a hundred times the budget, minutes bring as many stacks and processes as days do for a real job.
+/// The large budget gives the fastest sampling, and lets the worker take up every child.
 pub fn memory() {
     let cluster = Cluster::bare();
     let watcher = Watcher::start(&cluster, "n01", &["--name=^ever_new$", "--budget=20%"]);
